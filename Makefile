@@ -3,13 +3,19 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: run test lint
+.PHONY: run test lint tools test-interop
 
 run: $(INSTALLED)
 	$(BIN)/eragate demo
 
 test: $(INSTALLED)
 	$(BIN)/pytest -q -n auto -m "not interop"
+
+test-interop: $(INSTALLED) tools
+	$(BIN)/pytest -q -n auto -m interop
+
+tools:
+	PYTHON=$(PYTHON) tests/tools/install.sh node mcp1 valkey helm
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
