@@ -1,0 +1,48 @@
+"""Starts the peers of a test, and stops them in order: clients, gateways, servers."""
+
+from contextlib import AsyncExitStack
+
+from .client import HttpClient, SseClient, StdioClient
+from .gateway import Gateway
+from .listeners import HttpServer, SseServer, StdioServer
+from .server import Server
+from .wire import MODERN
+
+SERVERS = {"http": HttpServer, "sse": SseServer, "stdio": StdioServer}
+CLIENTS = {"http": HttpClient, "sse": SseClient, "stdio": StdioClient}
+
+
+class Lab(AsyncExitStack):
+    def __init__(self, tmp_path_factory):
+        super().__init__()
+        self._tmp_path_factory = tmp_path_factory
+        self._servers, self._gateways, self._clients = (
+            self.push_async_exit(AsyncExitStack()) for _ in range(3)
+        )
+
+    async def server(self, revision="2025-11-25", transport="http", **options):
+        """A scripted server; `Server` and `HttpServer` list the options."""
+        server = SERVERS[transport](revision, **options)
+        await server.start()
+        self._servers.push_async_callback(server.stop)
+        return server
+
+    async def gateway(self, backends, *, flags=(), env=None, **settings):
+        """A gateway before one server (named "main"), or before {name: a server or its `backend(...)`}."""
+        if isinstance(backends, Server):
+            backends = {"main": backends}
+        backends = {name: b.backend() if isinstance(b, Server) else b for name, b in backends.items()}
+        gateway = Gateway(self._tmp_path_factory.mktemp("gateway") / "gateway.yaml")
+        gateway.write_config({"backends": backends, **settings})
+        self._gateways.push_async_callback(gateway.stop)
+        await gateway.start(flags, env)
+        return gateway
+
+    async def client(self, url, revision=MODERN, transport="http", *, initialize=True, **options):
+        """A connected client, past its handshake if it has one; `Client` lists the options."""
+        client = CLIENTS[transport](url, revision, **options)
+        self._clients.push_async_callback(client.close)
+        await client.connect()
+        if initialize and revision != MODERN:
+            await client.initialize()
+        return client
