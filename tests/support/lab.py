@@ -27,6 +27,10 @@ class Lab(AsyncExitStack):
         self._servers.push_async_callback(server.stop)
         return server
 
+    def peer(self, running):
+        """A real server from `peers.py`; returns its settings as a backend."""
+        return self._servers.enter_context(running)
+
     async def gateway(self, backends, *, flags=(), env=None, **settings):
         """A gateway before one server (named "main"), or before {name: a server or its `backend(...)`}."""
         if isinstance(backends, Server):

@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+import sys
 import tempfile
 import time
 from contextlib import contextmanager
@@ -10,7 +11,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 TOOLS = ROOT / ".tools"
-LOOPBACK = Path(__file__).with_name("loopback.cjs")
+SERVERS = ROOT / "tests/servers"
+ON_LOOPBACK = {"NODE_OPTIONS": f'--require "{Path(__file__).with_name("loopback.cjs")}"'}
 START_TIMEOUT = 60
 
 
@@ -39,7 +41,7 @@ def python_mcp1(*args):
 @contextmanager
 def listening(command):
     """Runs a server that prints "listening on ORIGIN", as Node servers are made to, and yields the origin."""
-    env = {**os.environ, "NODE_OPTIONS": f'--require "{LOOPBACK}"'}
+    env = os.environ | ON_LOOPBACK
     with tempfile.NamedTemporaryFile() as log:
         server = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=env)
         try:
@@ -59,11 +61,29 @@ def _origin(server, log):
 
 
 @contextmanager
-def everything(transport):
-    """Runs server-everything on "http", "sse" or "stdio", and yields its settings as a backend."""
+def _backend(command, transport):
     if transport == "stdio":
-        yield {"command": npm_program("mcp-server-everything", "stdio")}
-        return
-    mode, path = {"http": ("streamableHttp", "/mcp"), "sse": ("sse", "/sse")}[transport]
-    with listening(npm_program("mcp-server-everything", mode)) as origin:
-        yield {"url": origin + path}
+        yield {"command": command}
+    else:
+        with listening(command) as origin:
+            yield {"url": origin + {"http": "/mcp", "sse": "/sse"}[transport]}
+
+
+# Each of the following is a context manager that runs a server and yields its settings as a backend.
+
+
+def everything(transport):
+    """The reference server, on "http", "sse" or "stdio"."""
+    mode = "streamableHttp" if transport == "http" else transport
+    return _backend(npm_program("mcp-server-everything", mode), transport)
+
+
+def python_server(major, transport):
+    """A small server on this major version of the Python SDK."""
+    python = python_mcp1() if major == 1 else [sys.executable]
+    return _backend([*python, str(SERVERS / f"python_sdk{major}.py"), transport], transport)
+
+
+def typescript_server(era):
+    """The conformance fixture for this era alone: "legacy" on the TypeScript SDK 1.x, "modern" on 2.x."""
+    return _backend(node(SERVERS / f"{era}.cjs"), "http")
