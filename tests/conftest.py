@@ -1,8 +1,10 @@
+import uuid
+
 import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support import Lab, schema  # noqa: E402
+from tests.support import MODERN, Lab, schema  # noqa: E402
 
 
 def pytest_report_header():
@@ -20,6 +22,29 @@ async def module_lab(tmp_path_factory):
     """For a gateway and servers that the tests of a module share."""
     async with Lab(tmp_path_factory) as lab:
         yield lab
+
+
+@pytest.fixture(scope="module")
+async def fleet(request, module_lab):
+    """The module's BACKENDS (see `Lab.fleet`) behind one gateway, which has its SETTINGS."""
+    return await module_lab.fleet(request.module.BACKENDS, **getattr(request.module, "SETTINGS", {}))
+
+
+@pytest.fixture
+def connect(lab, fleet):
+    """Connects a client to one backend of the fleet.
+
+    Its token names a `caller` that is new to the gateway, so each test has pools and caches of its own.
+    """
+    test = uuid.uuid4().hex
+    for server in fleet.values():
+        server.reset()
+
+    def connect(backend, revision=MODERN, transport="http", *, caller="ann", headers=None, **options):
+        headers = {"Authorization": f"Bearer {caller}-{test}", **(headers or {})}
+        return lab.client(fleet.url(backend), revision, transport, headers=headers, **options)
+
+    return connect
 
 
 @pytest.fixture(autouse=True)

@@ -12,6 +12,15 @@ SERVERS = {"http": HttpServer, "sse": SseServer, "stdio": StdioServer}
 CLIENTS = {"http": HttpClient, "sse": SseClient, "stdio": StdioClient}
 
 
+class Fleet(dict):
+    """Servers by name, behind one gateway."""
+
+    gateway: Gateway
+
+    def url(self, name):
+        return f"{self.gateway.url}/{name}"
+
+
 class Lab(AsyncExitStack):
     def __init__(self, tmp_path_factory):
         super().__init__()
@@ -41,6 +50,17 @@ class Lab(AsyncExitStack):
         self._gateways.push_async_callback(gateway.stop)
         await gateway.start(flags, env)
         return gateway
+
+    async def fleet(self, backends, **settings):
+        """Servers and their gateway, from {name: options of `server`, and its backend's "settings"}."""
+        fleet, configured = Fleet(), {}
+        for name, options in backends.items():
+            options = dict(options)
+            backend_settings = options.pop("settings", {})
+            fleet[name] = await self.server(name=name, **options)
+            configured[name] = fleet[name].backend(**backend_settings)
+        fleet.gateway = await self.gateway(configured, **settings)
+        return fleet
 
     async def client(self, url, revision=MODERN, transport="http", *, initialize=True, **options):
         """A connected client, past its handshake if it has one; `Client` lists the options."""

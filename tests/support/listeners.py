@@ -36,7 +36,6 @@ class WebServer(Server):
 
     path = "/mcp"
     port = 0
-    intercept = None
     ssl_context = None
     _runner = None
 

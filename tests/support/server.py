@@ -152,20 +152,23 @@ class Server:
         self.revision, self.name = revision, name  # `revision` may be changed between `stop` and `start`
         self.asks_on, self.page_size, self.validate = asks_on, page_size, validate
         self.cache_hints = cache_hints or {"ttlMs": 0, "cacheScope": "private"}
-        self.instructions = f"Instructions of {name}."
-        self.capabilities = None  # None: all that the revision has
-        self.tools, self.prompts, self.resources = (
-            dict(catalog.TOOLS),
-            dict(catalog.PROMPTS),
-            dict(catalog.RESOURCES),
-        )
-        self.ledger = Ledger()
         self.sessions = {}
         self.listeners = []  # each open `subscriptions/listen`
-        self.gates = defaultdict(asyncio.Event)  # setting one ends the `hang` calls that name it
         self.background = Background()
         self.ids = itertools.count()
         self._paused, self._tasks, self._asked = {}, {}, {}
+        self.reset()
+
+    def reset(self):
+        """Undoes a test's scripting and clears the ledger. Sessions live on."""
+        self.instructions = f"Instructions of {self.name}."
+        self.capabilities = None  # None: all that the revision has
+        self.tools = dict(catalog.TOOLS)
+        self.prompts = dict(catalog.PROMPTS)
+        self.resources = dict(catalog.RESOURCES)
+        self.ledger = Ledger()
+        self.gates = defaultdict(asyncio.Event)  # setting one ends the `hang` calls that name it
+        self.intercept = None  # see `WebServer`
         self.handlers = {
             **catalog.HANDLERS,
             "initialize": self._initialize,
@@ -184,7 +187,7 @@ class Server:
         }
 
     def tool(self, handler=None, /, **definition):
-        """Adds a tool, as `@server.tool` or `@server.tool(inputSchema=...)` on `async (Request) -> result`."""
+        """Adds a tool: `@server.tool` or `@server.tool(inputSchema=...)` on `async (Request) -> result`."""
         register = catalog.registrar(self.tools, **definition)
         return register(handler) if handler else register
 
