@@ -1,0 +1,134 @@
+"""One configured server as a Handler: finds out its era, watches its health, and decides what is resent."""
+
+import asyncio
+import contextlib
+import fnmatch
+import time
+
+from gateway.backends.health import Health
+from gateway.backends.legacy.backend import LegacyBackend
+from gateway.backends.legacy.handshake import HandshakeFailed
+from gateway.backends.modern.backend import ModernBackend
+from gateway.backends.server import Server
+from gateway.backends.transports.endpoint import Endpoint
+from gateway.concurrency import Shared, Tasks
+from gateway.exchange import Call, Caller, Result
+from gateway.exchange.caller import GATEWAY_CALLER
+from gateway.protocol import errors, names
+from gateway.protocol.errors import Interrupted, Rejected, RpcError, Unreachable
+from gateway.telemetry import log, metrics
+
+_CHECK_INTERVAL = 5.0
+
+
+class Backend:
+    def __init__(self, server: Server) -> None:
+        settings = server.settings
+        self.server = server
+        self.endpoint = Endpoint(server) if settings.url else None
+        self.health = Health(server)
+        self.legacy = LegacyBackend(server, self.endpoint)
+        self.modern = ModernBackend(server, self.endpoint)
+        # An operator who chose how sessions are kept wants sessions, even from a server of both eras.
+        self._prefers_legacy = settings.sessions != "pooled" or settings.transport == "sse"
+        self.current: LegacyBackend | ModernBackend | None = None
+        if settings.era == "modern":
+            self.current = self.modern
+        elif settings.era == "legacy" or self._prefers_legacy:
+            self.current = self.legacy
+        self._probes: Shared[None] = Shared()
+        self._tasks = Tasks()
+
+    def start(self) -> None:
+        self._tasks.spawn(self._watch())
+
+    async def call(self, call: Call) -> Result:
+        if self.health.failure:
+            await self.health.admit(lambda: self._attempt(Call(names.DISCOVER, {}, call.caller)))
+        patterns = self.server.settings.safe_to_repeat
+        if patterns and call.method == names.CALL_TOOL:
+            call.served.repeatable = any(fnmatch.fnmatchcase(call.name or "", pattern) for pattern in patterns)
+        try:
+            return await self._attempt(call)
+        except Interrupted:
+            if call.method == names.LISTEN or not (call.served.repeatable or call.method in names.READ_ONLY):
+                raise
+            return await self._attempt(call)
+
+    async def _attempt(self, call: Call) -> Result:
+        began = time.monotonic()
+        try:
+            result = await self._in_its_era(call)
+        except Unreachable as error:
+            self.health.failed(error, time.monotonic() - began)
+            raise
+        self.health.succeeded()
+        return result
+
+    async def _in_its_era(self, call: Call) -> Result:
+        is_auto = self.server.settings.era == "auto"
+        if self.current is None or (self.server.may_have_changed and is_auto and not self._prefers_legacy):
+            await self._detect(call.caller, patient=self.current is self.modern)
+        era = self.current
+        assert era
+        try:
+            return await era.call(call)
+        except RpcError as error:
+            if not is_auto or not _suggests_another_era(error, era.era):
+                raise
+            await self._detect(call.caller, patient=self.endpoint is None or era is self.modern)
+            if self.current is era or self.current is None:
+                raise
+            return await self.current.call(call)
+
+    async def _detect(self, caller: Caller, patient: bool) -> None:
+        # Shared by credential, since a probe can fail for one caller alone. A process has none to judge.
+        key = caller.identity.cache_key if self.endpoint else None
+        await self._probes.run(key, lambda: self._probe(caller, patient))
+
+    async def _probe(self, caller: Caller, patient: bool) -> None:
+        is_modern = await self.modern.probe(caller, "startup_timeout" if patient else "probe_timeout")
+        before, found = self.current, self.modern if is_modern else self.legacy
+        if is_modern:
+            metrics.NEGOTIATIONS.labels("backend", found.version, found.version).inc()
+        else:
+            await self.modern.close()
+        self.current, self.server.may_have_changed = found, False
+        if found is not before:
+            log.info("backend_era", backend=self.server.name, era=found.era)
+            if before:
+                before.retire()
+                for notification in names.OUTDATES:
+                    self.server.on_change(notification)
+
+    async def _watch(self) -> None:
+        """Keeps the reported health true while there is no traffic to show it."""
+        while True:
+            with contextlib.suppress(RpcError):
+                if self.health.failure:
+                    await self.health.admit(lambda: self._attempt(Call(names.DISCOVER, {}, GATEWAY_CALLER)))
+                elif self.endpoint and time.monotonic() - self.health.last_success > _CHECK_INTERVAL:
+                    try:
+                        await self.endpoint.check()
+                    except Unreachable as error:
+                        self.health.failed(error, 0)
+            await asyncio.sleep(min(_CHECK_INTERVAL, self.server.settings.session_idle))
+            self.legacy.pool.sweep()
+
+    def census(self) -> dict[str, int]:
+        counts = self.legacy.pool.census()
+        counts["idle"] += self.modern.processes
+        return counts
+
+    async def close(self) -> None:
+        await self._tasks.close()
+        await asyncio.gather(self.legacy.close(), self.modern.close())
+        if self.endpoint:
+            await self.endpoint.close()
+
+
+def _suggests_another_era(error: RpcError, era: str) -> bool:
+    """Only refusals that prove that the request did not run, for it may be sent again."""
+    if isinstance(error, Rejected | HandshakeFailed) or error.code == errors.UNSUPPORTED_VERSION:
+        return True
+    return era == "legacy" and type(error) is RpcError and error.code == errors.HEADER_MISMATCH

@@ -1,0 +1,196 @@
+"""JSON-RPC over one transport: fresh ids out, and each message back to the call that it belongs to."""
+
+import asyncio
+import itertools
+from collections.abc import Mapping
+from types import TracebackType
+from typing import Any
+
+from gateway.backends.deadline import Deadline
+from gateway.backends.server import Server
+from gateway.backends.transports import Pending, Receiver, Transport
+from gateway.concurrency import Tasks
+from gateway.exchange import Call, Caller, Notification
+from gateway.protocol import codec, jsonrpc, names
+from gateway.protocol.codec import Fields
+from gateway.protocol.errors import BackendFailure, BadRequest, RpcError, SessionRefused
+
+_MAX_ERRANDS = 10_000
+_ERRAND_GRACE = 1.0
+NO_HEADERS: Mapping[str, str] = {}
+
+
+class Job(Deadline):
+    """One call's stay on a connection, which may take several requests. A context manager."""
+
+    __slots__ = ("call", "connection", "number", "task_id", "unsettled")
+
+    def __init__(self, connection: "Connection", call: Call, setting: str = "timeout") -> None:
+        super().__init__(connection.server, setting)
+        self.connection = connection
+        self.call = call
+        self.number = next(connection.numbers)
+        self.task_id: str | None = None
+        self.unsettled: str | None = None
+        """Why the server may still send something that belongs to this call."""
+        connection.jobs[b"%d" % self.number] = self
+
+    def __exit__(self, kind: type[BaseException] | None, _: object, __: TracebackType | None) -> None:
+        del self.connection.jobs[b"%d" % self.number]
+        self.connection.job_ended(self)
+        super().__exit__(kind, _, __)
+
+    def meta(self) -> dict[str, Any]:
+        """The call's `_meta`, with a progress token that no other call on the connection has."""
+        meta = self.call.meta
+        return {**meta, names.PROGRESS_TOKEN: self.number} if names.PROGRESS_TOKEN in meta else meta
+
+
+def key_of(id: codec.Raw | None) -> bytes:
+    """Some servers echo a numeric id or token as a string."""
+    return bytes(id).strip(b'"') if id else b""
+
+
+class Connection(Receiver):
+    transport: Transport
+
+    def __init__(self, server: Server, caller: Caller) -> None:
+        self.server = server
+        self.caller = caller
+        self.numbers = itertools.count(1)
+        self.jobs: dict[bytes, Job] = {}
+        self.usable = True
+        self._pending: dict[bytes, tuple[Pending, Job]] = {}
+        self._errands = Tasks()
+
+    async def request(
+        self, job: Job, method: str, params: dict[str, Any], headers: Mapping[str, str] = NO_HEADERS
+    ) -> Fields:
+        if not self.usable:
+            raise SessionRefused(f"{self.server} lost its session")
+        id, caller = next(self.numbers), job.call.caller
+        pending = Pending(b"%d" % id, method, asyncio.Future(), job.call.sink.drained)
+        self._pending[pending.id] = pending, job
+        try:
+            await self.transport.send(jsonrpc.request(id, method, params), caller, headers, pending)
+            reply = await pending.reply
+        except asyncio.CancelledError:
+            job.unsettled = "abandoned"
+            if pending.reply.cancelled() or not pending.reply.done():
+                self.cancel_request(id, method, caller)
+            raise
+        except BackendFailure:
+            job.unsettled = "failed"
+            raise
+        finally:
+            del self._pending[pending.id]
+        job.touch()
+        if isinstance(reply, RpcError):
+            raise reply
+        self.caller = caller
+        return reply
+
+    def cancel_request(self, id: int, method: str, caller: Caller) -> None:
+        notice = {"requestId": id, "reason": "The client is gone or the time is up"}
+        self.send_later(jsonrpc.notification(names.CANCELLED, notice), caller)
+
+    def send_later(self, body: bytes, caller: Caller, job: Job | None = None) -> None:
+        """Sends a message that nobody waits for. `close` lets it out first."""
+        if self.usable and len(self._errands) < _MAX_ERRANDS:
+            self._errands.spawn(self._send_errand(body, caller, job))
+
+    async def _send_errand(self, body: bytes, caller: Caller, job: Job | None) -> None:
+        try:
+            # Some servers hold the POST of an answer open until the call is over.
+            with Deadline(self.server):
+                await self.transport.send(body, caller, NO_HEADERS, None)
+        except RpcError as error:
+            self.errand_failed(error, job)
+
+    def errand_failed(self, error: RpcError, job: Job | None) -> None:
+        """A message from `send_later` did not arrive."""
+
+    def receive(self, data: bytes, origin: Pending | None) -> bool:
+        try:
+            parsed = jsonrpc.parse(data, forgiving=True)
+        except BadRequest as error:
+            if error.request_id:
+                unusable = BackendFailure(f"{self.server} sent a malformed response. {error}")
+                self._settle(key_of(error.request_id), unusable, origin)
+            return False
+        messages = parsed if isinstance(parsed, list) else (parsed,)
+        for message in messages:
+            if message.method is None:
+                self._on_response(message, origin)
+                continue
+            entry = self._pending.get(origin.id) if origin else None
+            job = entry[1] if entry else None
+            try:
+                if message.id:
+                    self.on_request(message, job)
+                elif message.method == names.PROGRESS:
+                    self._on_progress(message.params or {}, job)
+                else:
+                    self.on_notification(Notification(message.method, message.params or {}), job)
+            except RecursionError:
+                return False
+        return any(message.method or message.id for message in messages)
+
+    def _on_response(self, message: jsonrpc.Message, origin: Pending | None) -> None:
+        key, error = key_of(message.id), message.failure()
+        if origin and error and not jsonrpc.is_id(message.id):
+            key = origin.id
+        reply = error or message.result
+        if reply is None:
+            reply = BackendFailure(f"{self.server} sent a response with neither a result nor an error")
+        self._settle(key, reply, origin)
+
+    def _settle(self, key: bytes, reply: Fields | RpcError, origin: Pending | None) -> None:
+        entry = self._pending.get(key)
+        if entry is None or entry[0].reply.done() or (origin and origin is not entry[0]):
+            return
+        pending = entry[0]
+        pending.reply.set_result(reply)
+        if origin is None and pending.stop_reading:
+            pending.stop_reading()
+
+    def _on_progress(self, params: Fields, origin: Job | None) -> None:
+        job = self.jobs.get(key_of(params.get(names.PROGRESS_TOKEN)))
+        if job and origin in (None, job):
+            job.touch()
+            job.call.sink.emit(Notification(names.PROGRESS, params))
+
+    def job_of_request(self, id: codec.Raw | None) -> Job | None:
+        entry = self._pending.get(key_of(id))
+        return entry[1] if entry else None
+
+    def on_request(self, message: jsonrpc.Message, origin: Job | None) -> None:
+        raise NotImplementedError
+
+    def on_notification(self, notification: Notification, origin: Job | None) -> None:
+        raise NotImplementedError
+
+    def job_ended(self, job: Job) -> None:
+        """The job has left the connection."""
+
+    def fail(self, job: Job, error: RpcError) -> None:
+        for key, (_, owner) in self._pending.items():
+            if owner is job:
+                self._settle(key, error.copy(), None)
+
+    def distrust(self) -> None:
+        self.usable = False
+
+    def lose(self, error: RpcError) -> None:
+        self.distrust()
+        # A request that was under way may have run, whatever ended the channel.
+        if isinstance(error, SessionRefused):
+            error = self.server.interrupted("lost its session")
+        for key, (_, job) in self._pending.items():
+            job.unsettled = "failed"
+            self._settle(key, error.copy(), None)
+
+    async def close(self) -> None:
+        await self._errands.close(_ERRAND_GRACE)
+        self.usable = False
+        await self.transport.close()

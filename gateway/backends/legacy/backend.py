@@ -1,0 +1,190 @@
+"""Serves calls from a legacy server's sessions."""
+
+import time
+from typing import Any
+
+from gateway.backends.connection import NO_HEADERS, Job
+from gateway.backends.legacy import tasks
+from gateway.backends.legacy.handshake import Handshake, ping
+from gateway.backends.legacy.listening import Listeners
+from gateway.backends.legacy.pool import Pool, Use
+from gateway.backends.legacy.session import Session
+from gateway.backends.paging import whole_list
+from gateway.backends.server import Server
+from gateway.backends.transports.endpoint import Endpoint
+from gateway.exchange import Call, Result
+from gateway.exchange.rounds import ask_all, too_many_rounds
+from gateway.protocol import asks, codec, jsonrpc, names
+from gateway.protocol.codec import Fields
+from gateway.protocol.errors import (
+    URL_ELICITATION_REQUIRED,
+    InvalidParams,
+    MissingCapability,
+    RpcError,
+    SessionRefused,
+    TimedOut,
+)
+
+_MODERN_RESULT_FIELDS = ("resultType", "ttlMs", "cacheScope")
+
+
+class LegacyBackend:
+    era = "legacy"
+
+    def __init__(self, server: Server, endpoint: Endpoint | None) -> None:
+        self._server = server
+        self._listeners = Listeners()
+        self.handshake = Handshake(server, endpoint)
+        self.pool = Pool(server, self.handshake, lambda caller: Session(server, caller, self._listeners.announce))
+        self.version = "unknown"
+
+    async def call(self, call: Call) -> Result:
+        if call.method in names.TASK_METHODS and call.pinned_to:
+            raise InvalidParams(f"{self._server} no longer knows this task")
+        try:
+            return await self._on_a_session(call)
+        except SessionRefused:  # so the request did not run
+            self.handshake.forget()
+            return await self._on_a_session(call)
+
+    def _use_for(self, call: Call) -> Use:
+        if call.method == names.LISTEN:
+            return Use.WATCH
+        caller = call.caller
+        if call.method not in names.MAY_ASK or self.handshake.sessionless:
+            return Use.SHARED
+        if caller.conversation and caller.conversation.sink:
+            return Use.SHARED
+        return Use.EXCLUSIVE if caller.client.can_be_asked or caller.log_level else Use.SHARED
+
+    async def _on_a_session(self, call: Call) -> Result:
+        use = self._use_for(call)
+        slot = await self.pool.acquire(call.caller, use)
+        session, began = slot.session, time.monotonic()
+        call.served.backend_version = self.version = session.revision.name
+        try:
+            if use is Use.WATCH:
+                await self._listeners.listen(session, call)
+            with Job(session, call) as job:
+                if use is Use.EXCLUSIVE:
+                    session.holder = job
+                return await self._serve(session, job)
+        except SessionRefused:
+            self.pool.refused(slot, began)
+            raise
+        except TimedOut:
+            session.spoiled = "timeout"  # the process may be stuck
+            raise
+        finally:
+            self.pool.release(slot, use)
+
+    async def _serve(self, session: Session, job: Job) -> Result:
+        call = job.call
+        if call.caller.log_level != session.log_level:
+            await _set_log_level(session, job)
+        if call.method in names.MAY_ASK:
+            return self._result(session, call, await self._request_with_visits(session, job))
+        if call.method in names.LISTS:
+
+            async def page(params: Fields) -> Result:
+                return self._result(session, call, await session.request(job, call.method, _params(job, params)))
+
+            return await whole_list(self._server, call, page)
+        if call.method == names.DISCOVER:
+            await ping(session, job)  # a greeting on file says nothing of a server that has died since
+            return self._result(session, call, _discovery(session))
+        if call.is_notification:
+            body = jsonrpc.notification(call.method, _params(job, call.params))
+            await session.transport.send(body, call.caller, NO_HEADERS, None)
+            return Result({})
+        if call.method == names.SET_LEVEL:
+            return Result({})
+        return self._result(session, call, await session.request(job, call.method, _params(job, call.params)))
+
+    def _result(self, session: Session, call: Call, fields: Fields) -> Result:
+        for key in _MODERN_RESULT_FIELDS:
+            fields.pop(key, None)
+        result = Result(fields, server_info=session.server_info)
+        if call.method in names.CACHEABLE:
+            cache = self._server.settings.cache
+            ttl = cache.read_ttl if call.method == names.READ_RESOURCE else cache.ttl
+            result.fresh_until, result.public = time.monotonic() + ttl, cache.scope == "public"
+        return result
+
+    async def _request_with_visits(self, session: Session, job: Job) -> Fields:
+        """Error -32042 wants URLs visited first. A client that does not know the error is asked to."""
+        call, rounds = job.call, self._server.limits.max_rounds
+        params = _params(job, call.params)
+        for _ in range(rounds + 1):
+            try:
+                if tasks.runs_as_task(session, call):
+                    return await tasks.run_as_task(session, job, params)
+                return await session.request(job, call.method, params)
+            except RpcError as error:
+                if error.code != URL_ELICITATION_REQUIRED or call.caller.client.revision.url_required_error:
+                    raise
+                await _have_urls_visited(job, error)
+        raise too_many_rounds(call, rounds)
+
+    def retire(self) -> None:
+        self.pool.retire_all("era_changed")
+
+    async def close(self) -> None:
+        await self.pool.close()
+
+
+def _params(job: Job, params: Fields) -> dict[str, Any]:
+    if "inputResponses" in params or "requestState" in params:
+        params = codec.without(params, *names.RETRY_PARAMS)
+    return {**params, "_meta": job.meta()} if job.call.meta else params
+
+
+async def _set_log_level(session: Session, job: Job) -> None:
+    level = job.call.caller.log_level
+    # Frontends filter by level, so a session that calls take turns on need only be verbose enough.
+    its_own = session.conversation and session.conversation.sink
+    verbose_enough = level and session.log_level and names.SEVERITY[session.log_level] < names.SEVERITY[level]
+    if level is None or not session.offers("logging") or (verbose_enough and not its_own):
+        return
+    try:
+        await session.request(job, names.SET_LEVEL, {"level": level})
+    except RpcError as error:
+        if type(error) is not RpcError or job.call.method == names.SET_LEVEL:
+            raise
+    session.log_level = level
+
+
+async def _have_urls_visited(job: Job, error: RpcError) -> None:
+    listed = error.detail("elicitations")
+    visits = [visit for visit in listed if isinstance(visit, dict)] if isinstance(listed, list) else []
+    if not visits:
+        raise error
+    client = job.call.caller.client
+    advice = f"{error.message} (visit {', '.join(str(visit.get('url')) for visit in visits)}, then try again)"
+    if not asks.can_visit_urls(client.capabilities, client.revision):
+        if client.revision.url_elicitation:
+            refusal = MissingCapability({"elicitation": {"url": {}}})
+            refusal.data |= {"elicitations": visits, "reason": advice}
+            raise refusal
+        raise RpcError(advice, code=error.code, data=error.data)
+    requests = [{"method": names.ELICIT, "params": {**visit, "mode": "url"}} for visit in visits]
+    with job.paused():
+        answers = await ask_all(job.call, {str(n): codec.raw(request) for n, request in enumerate(requests)})
+    if any(codec.load(answer).get("action") != "accept" for answer in answers.values()):
+        raise RpcError(f"The user declined a visit that the server requires: {advice}", data=error.data)
+
+
+def _discovery(session: Session) -> Fields:
+    """The greeting as a `server/discover` result, with only the capabilities that can be delivered."""
+    capabilities = dict(session.capabilities)
+    if not session.can_push:
+        for name in ("tools", "prompts", "resources"):
+            if isinstance(offer := capabilities.get(name), dict):
+                capabilities[name] = {k: v for k, v in offer.items() if k not in ("listChanged", "subscribe")}
+    if session.offers("tasks", "requests"):
+        extensions = capabilities.get("extensions")
+        capabilities["extensions"] = {**(extensions if isinstance(extensions, dict) else {}), names.TASKS_EXTENSION: {}}
+    rest = codec.without(session.greeting, "protocolVersion", "serverInfo")
+    return {key: value for key, value in rest.items() if value != codec.NULL} | {
+        "capabilities": codec.raw(capabilities)
+    }

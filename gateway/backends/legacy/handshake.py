@@ -1,0 +1,136 @@
+"""Opens a session, finding out which revision and transport the server takes."""
+
+from typing import Any
+
+from gateway.backends.connection import NO_HEADERS, Job
+from gateway.backends.legacy.session import Session
+from gateway.backends.server import Server
+from gateway.backends.transports import Transport
+from gateway.backends.transports.endpoint import Endpoint
+from gateway.backends.transports.http import StreamableHttp
+from gateway.backends.transports.sse import HttpSse
+from gateway.backends.transports.stdio import Stdio
+from gateway.exchange import Call, Caller
+from gateway.exchange.caller import GATEWAY_CLIENT
+from gateway.protocol import codec, jsonrpc, names, revisions
+from gateway.protocol.errors import BackendFailure, CredentialsRefused, Rejected, RpcError, TimedOut, Unreachable
+from gateway.telemetry import metrics
+
+
+class HandshakeFailed(Unreachable):
+    """Something is there, but it would not open a legacy session."""
+
+
+class Handshake:
+    """Remembers what worked, so that only the first session pays for finding out."""
+
+    def __init__(self, server: Server, endpoint: Endpoint | None) -> None:
+        self._server = server
+        self._endpoint = endpoint
+        self.uses_sse = server.settings.transport == "sse"
+        self.offer = revisions.LATEST_LEGACY.name
+        self.sessionless = False
+
+    def forget(self) -> None:
+        self.offer = revisions.LATEST_LEGACY.name
+
+    async def open(self, session: Session) -> None:
+        try:
+            with Job(session, Call("initialize", {}, session.caller), "startup_timeout") as job:
+                greeting = await self._greet_by_either_transport(session, job)
+                await self._settle_in(session, job, greeting)
+        except TimedOut:
+            setting = f"backends.{self._server.name}.startup_timeout"
+            raise Unreachable(f"{self._server} did not finish its handshake in time ({setting})") from None
+        except RpcError as error:
+            if isinstance(error, Unreachable) or not _is_servers_fault(error):
+                raise
+            reason = error.message.removeprefix(f"{self._server} ").partition(" before it answered")[0]
+            raise HandshakeFailed(f"{self._server} failed the handshake: {reason[:300]}") from None
+        self.sessionless = session.transport.tells_calls_apart
+
+    async def _greet_by_either_transport(self, session: Session, job: Job) -> codec.Fields:
+        uses_sse = self.uses_sse
+        try:
+            return await self._greet(session, job, uses_sse)
+        except Rejected as first:
+            if self._server.settings.transport != "auto" or first.backend_status not in (400, 404, 405, 406, 415):
+                raise
+            try:
+                greeting = await self._greet(session, job, not uses_sse)
+            except Rejected:
+                raise first from None
+            self.uses_sse = not uses_sse
+            return greeting
+
+    async def _greet(self, session: Session, job: Job, uses_sse: bool) -> codec.Fields:
+        """Steps down through the revisions, for servers that refuse a newer one instead of countering."""
+        offers = sorted(revisions.LEGACY, key=lambda offer: offer != self.offer)
+        while True:
+            offer = offers.pop(0)
+            if hasattr(session, "transport"):  # a second `initialize` is fatal to some servers
+                await session.transport.close()
+            session.transport = self._transport(session, uses_sse)
+            session.usable = True
+            await session.transport.open()
+            try:
+                greeting = await session.request(job, "initialize", self._introduction(session.caller, offer))
+            except RpcError as error:
+                if not offers or not _may_be_about_the_version(error):
+                    raise
+                continue
+            agreed = codec.text(greeting.get("protocolVersion"))
+            metrics.NEGOTIATIONS.labels("backend", offer, metrics.version_label(agreed)).inc()
+            if agreed not in revisions.LEGACY:
+                raise BackendFailure(f"it chose the unknown protocol version {agreed!r:.40}")
+            self.offer, session.revision = offer, revisions.LEGACY[agreed]
+            return greeting
+
+    def _transport(self, session: Session, uses_sse: bool) -> Transport:
+        if self._endpoint is None:
+            return Stdio(self._server, session)
+        return HttpSse(self._endpoint, session) if uses_sse else StreamableHttp(self._endpoint, session)
+
+    def _introduction(self, caller: Caller, offer: str) -> dict[str, Any]:
+        capabilities = dict(caller.client.capabilities)
+        if extensions := capabilities.pop("extensions", None):
+            if others := {key: value for key, value in extensions.items() if key != names.TASKS_EXTENSION}:
+                capabilities["extensions"] = others
+        if self._server.settings.roots:
+            capabilities.setdefault("roots", {})
+        # A pooled session serves many clients, so none of their names would be true.
+        client = caller.client if caller.conversation and caller.conversation.sink else GATEWAY_CLIENT
+        return {"protocolVersion": offer, "capabilities": capabilities, "clientInfo": client.info}
+
+    async def _settle_in(self, session: Session, job: Job, greeting: codec.Fields) -> None:
+        transport = session.transport
+        transport.begin_session(session.revision.name)
+        await transport.send(jsonrpc.notification(names.INITIALIZED), session.caller, NO_HEADERS, None)
+        session.can_push = await transport.listen()
+        if "roots" in session.caller.client.capabilities or self._server.settings.roots:
+            # Servers ask for roots as soon as they can. A round trip keeps that out of the first call.
+            await ping(session, job)
+        if not session.usable:
+            raise BackendFailure("it ended the session at once")
+        session.capabilities = codec.from_fields(codec.fields(greeting.get("capabilities")) or {})
+        described = codec.from_fields(codec.fields(greeting.get("serverInfo")) or {})
+        named = {"name": described.get("name") or self._server.name, "version": described.get("version") or ""}
+        session.server_info = codec.raw(described | {key: str(value) for key, value in named.items()})
+        session.greeting = greeting
+
+
+async def ping(session: Session, job: Job) -> None:
+    try:
+        await session.request(job, "ping", {})
+    except RpcError as error:
+        if type(error) is not RpcError:  # the server's own error is as good a sign of life as any
+            raise
+
+
+def _is_servers_fault(error: RpcError) -> bool:
+    """As opposed to a refusal of this one caller, which must not count against the server."""
+    return type(error) is RpcError or (isinstance(error, BackendFailure) and not isinstance(error, CredentialsRefused))
+
+
+def _may_be_about_the_version(error: RpcError) -> bool:
+    return type(error) is RpcError or (isinstance(error, Rejected) and error.backend_status in (400, 422))

@@ -1,0 +1,281 @@
+"""Lends a legacy server's sessions to calls. Every decision is made without awaiting."""
+
+import asyncio
+import enum
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+
+from gateway.backends.legacy.handshake import Handshake
+from gateway.backends.legacy.session import Session
+from gateway.backends.server import Server
+from gateway.concurrency import Tasks, outcome_of
+from gateway.config.settings import caller_share
+from gateway.exchange import Caller
+from gateway.protocol.errors import BackendFailure, LimitReached
+from gateway.telemetry import log, metrics
+
+
+class Use(enum.Enum):
+    SHARED = enum.auto()
+    EXCLUSIVE = enum.auto()
+    """For a call that may be sent something which does not say whose it is."""
+    WATCH = enum.auto()
+    """Keeps the session open for its notifications, and stands in no call's way."""
+
+
+@dataclass(slots=True, eq=False)
+class Slot:
+    key: Hashable
+    owner: str
+    session: Session
+    opening: asyncio.Task[None] = field(init=False)
+    users: int = 0
+    watchers: int = 0
+    exclusive: bool = False
+    retired: str | None = None
+    """Why it will close when its users are done."""
+
+
+_Waiter = tuple[Caller, asyncio.Future[Slot]]
+
+
+class Pool:
+    def __init__(self, server: Server, handshake: Handshake, new_session: Callable[[Caller], Session]) -> None:
+        self._server = server
+        self._handshake = handshake
+        self._new_session = new_session
+        self._slots: set[Slot] = set()
+        self._lendable: dict[Hashable, dict[Slot, None]] = {}
+        """By key, most recently returned last."""
+        self._idle: dict[Slot, float] = {}
+        """When each fell idle, oldest first."""
+        self._owned: Counter[str] = Counter()
+        """Open and closing sessions, since a process counts until it has exited."""
+        self._total = 0
+        self._waiting: dict[tuple[Hashable, Use], deque[_Waiter]] = {}
+        self._tasks = Tasks()
+
+    def _key(self, caller: Caller) -> Hashable:
+        if caller.conversation:
+            return caller.conversation.id
+        if self._server.settings.sessions == "isolated":
+            return object()
+        return caller.identity.key, caller.client.capabilities_key
+
+    async def acquire(self, caller: Caller, use: Use) -> Slot:
+        if caller.conversation and caller.conversation.ended:
+            raise BackendFailure(f"{self._server} no longer has the session of this conversation")
+        key = self._key(caller)
+        slot = self._lend(key, caller, use) or await self._wait(key, caller, use)
+        try:
+            if not slot.opening.done():
+                await asyncio.wait([slot.opening])
+            if slot.opening.cancelled():
+                raise BackendFailure(f"{self._server} was closed during its handshake")
+            outcome_of(slot.opening)
+        except BaseException:
+            self.release(slot, use)
+            raise
+        return slot
+
+    def _lend(self, key: Hashable, caller: Caller, use: Use) -> Slot | None:
+        named = caller.conversation is not None
+        for slot in reversed(self._lendable.get(key, {})):
+            if not slot.session.usable:
+                continue
+            if use is Use.EXCLUSIVE:
+                is_free = not slot.exclusive if named else not slot.users
+            else:
+                is_free = named or use is Use.WATCH or not slot.exclusive
+            if is_free:
+                break
+            if named:
+                return None
+        else:
+            if not (opened := self._open(key, caller)):
+                return None
+            slot = opened
+        self._idle.pop(slot, None)
+        if use is Use.WATCH:
+            slot.watchers += 1
+        else:
+            slot.users += 1
+            slot.exclusive |= use is Use.EXCLUSIVE
+        return slot
+
+    def _limit_in_the_way(self, owner: str) -> str | None:
+        settings = self._server.settings
+        share = caller_share(settings.session_limit, settings.max_sessions_per_caller, owner)
+        if self._owned[owner] >= share and share < settings.session_limit:
+            return "max_sessions_per_caller"
+        return "max_sessions" if self._total >= settings.session_limit else None
+
+    def _open(self, key: Hashable, caller: Caller) -> Slot | None:
+        owner, vacated = caller.identity.key, None
+        if limit := self._limit_in_the_way(owner):
+            victim = next(self._evictable(owner if limit == "max_sessions_per_caller" else None), None)
+            if victim is None:
+                return None
+            self._forget(victim, "evicted")
+            self._uncount(victim)
+            vacated = self._tasks.spawn(victim.session.close())
+        slot = Slot(key, owner, self._new_session(caller))
+        slot.opening = self._tasks.spawn(self._shake_hands(slot, vacated))
+        slot.session.on_end = lambda: self.retire(slot, "lost")
+        self._slots.add(slot)
+        self._lendable.setdefault(key, {})[slot] = None
+        self._owned[owner] += 1
+        self._total += 1
+        if conversation := caller.conversation:
+            conversation.on_end(self, lambda: self._retire_key(key, "ended"))
+        return slot
+
+    def _evictable(self, owner: str | None) -> Iterator[Slot]:
+        """Oldest first, but a conversation's session, whose state would be lost, only as a last resort."""
+        for named in (False, True):
+            for slot in self._idle:
+                conversation = slot.session.conversation
+                if bool(conversation) == named and owner in (None, slot.owner):
+                    if not (conversation and conversation.pinned):
+                        yield slot
+
+    async def _shake_hands(self, slot: Slot, vacated: asyncio.Task[None] | None) -> None:
+        try:
+            if vacated:
+                await asyncio.wait([vacated])
+            await self._handshake.open(slot.session)
+        except Exception:
+            self.retire(slot, "handshake_failed")
+            raise
+        metrics.SESSIONS_OPENED.labels(self._server.name).inc()
+
+    async def _wait(self, key: Hashable, caller: Caller, use: Use) -> Slot:
+        # Waiting for one's own conversation's turn is no overload, so it gets the patience of a call.
+        turn = caller.conversation is not None and key in self._lendable
+        settings = self._server.settings
+        lent: asyncio.Future[Slot] = asyncio.Future()
+        self._waiting.setdefault((key, use), deque()).append((caller, lent))
+        try:
+            async with asyncio.timeout(settings.timeout if turn else settings.queue_timeout):
+                return await lent
+        except BaseException as error:
+            if lent.done() and not lent.cancelled():
+                self.release(lent.result(), use)
+            self._serve_waiters()
+            if not isinstance(error, TimeoutError):
+                raise
+        limit = "timeout" if turn else self._limit_in_the_way(caller.identity.key) or "max_sessions"
+        raise LimitReached(
+            f"{self._server} has no free session (backends.{self._server.name}.{limit})",
+            status=429 if limit == "max_sessions_per_caller" else 503,
+        )
+
+    def _serve_waiters(self) -> None:
+        for (key, use), queue in list(self._waiting.items()):
+            while queue:
+                caller, lent = queue[0]
+                if not lent.done():
+                    if not (slot := self._lend(key, caller, use)):
+                        break
+                    lent.set_result(slot)
+                queue.popleft()
+            else:
+                del self._waiting[key, use]
+
+    def release(self, slot: Slot, use: Use) -> None:
+        session = slot.session
+        if use is Use.WATCH:
+            slot.watchers -= 1
+        else:
+            slot.users -= 1
+            slot.exclusive &= use is not Use.EXCLUSIVE
+        unused = not slot.users and not slot.watchers
+        if slot.retired:
+            self.retire(slot, slot.retired)
+        elif session.spoiled and not session.conversation:
+            self.retire(slot, session.spoiled)
+        elif unused and not slot.opening.done():
+            self.retire(slot, "abandoned")
+        elif unused and type(slot.key) is object:
+            self.retire(slot, "isolated")
+        else:
+            group = self._lendable[slot.key]
+            group[slot] = group.pop(slot)
+            if unused:
+                self._idle[slot] = time.monotonic()
+        if self._waiting:
+            self._serve_waiters()
+
+    def retire(self, slot: Slot, reason: str) -> None:
+        """Lends the session no more, and closes it once no call uses it."""
+        first_time = not slot.retired
+        slot.retired = slot.retired or reason
+        self._unlist(slot)
+        if not slot.users and slot in self._slots:
+            self._forget(slot, slot.retired)
+            self._tasks.spawn(self._close(slot))
+        conversation = slot.session.conversation
+        if first_time and conversation and conversation.pinned and slot.session.greeting:
+            conversation.end()
+
+    def _retire_key(self, key: Hashable, reason: str) -> None:
+        for slot in list(self._lendable.get(key, ())):
+            self.retire(slot, reason)
+
+    def refused(self, slot: Slot, sent_at: float) -> None:
+        """A server that forgot one session has probably forgotten the others that it had by then."""
+        slot.session.refused()
+        for sibling in list(self._lendable.get(slot.key, ())):
+            if sibling.session.greeting and sibling.session.opened_at < sent_at:
+                self.retire(sibling, "lost")
+
+    def _unlist(self, slot: Slot) -> None:
+        self._idle.pop(slot, None)
+        group = self._lendable.get(slot.key, {})
+        group.pop(slot, None)
+        if not group:
+            self._lendable.pop(slot.key, None)
+
+    def _forget(self, slot: Slot, reason: str) -> None:
+        slot.retired = reason
+        self._unlist(slot)
+        self._slots.remove(slot)
+        metrics.SESSIONS_CLOSED.labels(self._server.name, reason).inc()
+        log.debug("backend_session_closed", backend=self._server.name, reason=reason)
+
+    def _uncount(self, slot: Slot) -> None:
+        self._total -= 1
+        self._owned[slot.owner] -= 1
+        if not self._owned[slot.owner]:
+            del self._owned[slot.owner]
+
+    async def _close(self, slot: Slot) -> None:
+        try:
+            slot.opening.cancel()
+            await asyncio.wait([slot.opening])
+            await slot.session.close()
+        finally:
+            self._uncount(slot)
+            self._serve_waiters()
+
+    def sweep(self) -> None:
+        oldest = time.monotonic() - self._server.settings.session_idle
+        for slot, since in list(self._idle.items()):
+            if since < oldest and not slot.session.conversation:
+                self.retire(slot, "session_idle")
+
+    def retire_all(self, reason: str) -> None:
+        for slot in list(self._slots):
+            self.retire(slot, reason)
+
+    def census(self) -> dict[str, int]:
+        waiting = sum(not lent.done() for queue in self._waiting.values() for _, lent in queue)
+        return {"idle": len(self._idle), "busy": self._total - len(self._idle), "waiting": waiting}
+
+    async def close(self) -> None:
+        for slot in self._slots:
+            slot.users = 0
+        self.retire_all("shutdown")
+        await self._tasks.close(grace=10)

@@ -1,0 +1,165 @@
+"""One session with a legacy server, and the sorting of all that the server says on it."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from gateway.backends.connection import Connection, Job, key_of
+from gateway.backends.server import Server
+from gateway.exchange import Ask, Caller, Notification, Sink, TaskUpdate
+from gateway.protocol import asks, codec, jsonrpc, names, results, revisions
+from gateway.protocol.codec import Fields
+from gateway.protocol.errors import LimitReached, MethodNotFound, RpcError, SessionRefused
+
+MAX_OPEN_ASKS = 100
+
+
+class Session(Connection):
+    def __init__(self, server: Server, caller: Caller, announce: Callable[[str, Notification], bool]) -> None:
+        """`announce` gives a change notification to an audience's listeners, and says if there were any."""
+        super().__init__(server, caller)
+        self.conversation = caller.conversation
+        self.audience = caller.audience
+        self.revision = revisions.LATEST_LEGACY
+        self.greeting: Fields = {}
+        self.capabilities: dict[str, Any] = {}
+        self.server_info: codec.Raw | None = None
+        self.can_push = True
+        self.log_level: str | None = None
+        self.subscriptions: Counter[str] = Counter()
+        self.opened_at = time.monotonic()
+        self.holder: Job | None = None
+        """The call that has the session to itself."""
+        self.spoiled: str | None = None
+        """Why the session must not be lent to another client."""
+        self.ended = asyncio.Event()
+        self.on_end: Callable[[], None] = lambda: None
+        self._announce = announce
+        self._asks: dict[tuple[Job | None, bytes], tuple[Ask, Job | None]] = {}
+
+    @property
+    def _own_client(self) -> Sink | None:
+        return self.conversation.sink if self.conversation else None
+
+    def offers(self, capability: str, feature: str | None = None) -> bool:
+        offer = self.capabilities.get(capability)
+        return isinstance(offer, dict) and (feature is None or offer.get(feature) not in (None, False))
+
+    def _likely_job(self, task_id: str | None) -> Job | None:
+        """The call that a message belongs to when its channel does not say."""
+        if task_id is not None:
+            return next((job for job in self.jobs.values() if job.task_id == task_id), self.holder)
+        if self.holder or len(self.jobs) != 1:
+            return self.holder
+        (job,) = self.jobs.values()
+        return job if job.call.method in names.MAY_ASK else None
+
+    def on_request(self, message: jsonrpc.Message, origin: Job | None) -> None:
+        method, params = message.method or "", message.params or {}
+        task_id = results.related_task(params)
+        # A client with a session of its own gets what belongs to no call, as it would without the gateway.
+        job = origin or (None if self._own_client and task_id is None else self._likely_job(task_id))
+        sink = job.call.sink if job and job.call.method in names.MAY_ASK else self._own_client
+        roots = self.server.settings.roots
+        if method == "ping":
+            self._respond(message.id, {}, job)
+        elif method == names.LIST_ROOTS and roots and not (sink and "roots" in self.caller.client.capabilities):
+            self._respond(message.id, {"roots": [{"uri": uri} for uri in roots]}, job)
+        elif sink is None:
+            self._respond(message.id, MethodNotFound(f"No client can be asked {method} outside a call"), job)
+        elif len(self._asks) >= MAX_OPEN_ASKS:
+            self._respond(message.id, LimitReached(f"{MAX_OPEN_ASKS} requests are unanswered already"), job)
+        else:
+            ask = Ask(method, results.without_meta(params, names.RELATED_TASK) if job else params)
+            self._track(ask, message.id.copy(), job, origin)
+            sink.emit(ask)
+
+    def _track(self, ask: Ask, id: codec.Raw, job: Job | None, origin: Job | None) -> None:
+        # A server without sessions numbers its requests anew for each call.
+        key = (origin if self.transport.tells_calls_apart else None, key_of(id))
+        self._asks[key] = ask, job
+        for waiting in [job] if job else self.jobs.values():
+            waiting.pause_for(ask.answer)
+
+        def answered(answer: asyncio.Future[Fields]) -> None:
+            withdrawn = self._asks.pop(key, None) is None
+            try:
+                if answer.cancelled():
+                    raise RpcError("The call that this request belongs to has ended")
+                reply: Fields | RpcError = asks.fit_answer(ask.method, answer.result(), self.revision)
+                if ask.method == names.LIST_ROOTS:
+                    self.spoiled = "given_roots"
+            except RpcError as error:
+                reply = error
+            if not withdrawn:
+                self._respond(id, reply, job)
+
+        ask.answer.add_done_callback(answered)
+
+    def _respond(self, id: codec.Raw, reply: dict[str, Any] | RpcError, job: Job | None) -> None:
+        body = jsonrpc.error_response(id, reply) if isinstance(reply, RpcError) else jsonrpc.response(id, reply)
+        self.send_later(body, job.call.caller if job else self.caller, job)
+
+    def on_notification(self, notification: Notification, origin: Job | None) -> None:
+        method, params = notification.method, notification.params
+        if method == names.CANCELLED:
+            key = (origin if self.transport.tells_calls_apart else None, key_of(params.get("requestId")))
+            if entry := self._asks.pop(key, None):
+                entry[0].answer.cancel()
+        elif method in names.OUTDATES:
+            self.server.on_change(method)
+            if not self._announce(self.audience, notification) and origin and self._own_client:
+                origin.call.sink.emit(notification)
+        elif method == names.TASK_STATUS:
+            task_id = codec.text(params.get("taskId"))
+            for job in self.jobs.values():
+                if task_id and job.task_id == task_id:
+                    job.call.sink.emit(TaskUpdate(codec.text(params.get("statusMessage"))))
+        elif job := origin or self._likely_job(results.related_task(params)):
+            job.call.sink.emit(notification)
+        elif self._own_client:
+            self._own_client.emit(notification)
+
+    def job_ended(self, job: Job) -> None:
+        if self._asks:
+            for ask, owner in list(self._asks.values()):
+                if owner is job and not ask.answer.done():
+                    job.unsettled = "ask_pending"
+                    ask.answer.cancel()
+        if self.holder is job:
+            self.holder = None
+            self.spoiled = job.unsettled or self.spoiled
+
+    def distrust(self) -> None:
+        if self.usable:
+            super().distrust()
+            self.server.may_have_changed |= bool(self.greeting)
+
+    def lose(self, error: RpcError) -> None:
+        super().lose(error)
+        self._end()
+
+    def refused(self) -> None:
+        """Other requests under way get refusals of their own, which prove that they did not run."""
+        self.distrust()
+        self._end()
+
+    def _end(self) -> None:
+        if self.greeting and not self.ended.is_set():
+            self.ended.set()
+            self.on_end()
+
+    def errand_failed(self, error: RpcError, job: Job | None) -> None:
+        if job:  # the server would wait for this answer for ever
+            self.fail(job, self.server.interrupted("did not take the client's answer"))
+        if isinstance(error, SessionRefused):
+            self.refused()
+
+    async def close(self) -> None:
+        self.ended.set()
+        for ask, _ in list(self._asks.values()):
+            ask.answer.cancel()
+        if hasattr(self, "transport"):
+            await super().close()

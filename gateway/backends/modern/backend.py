@@ -1,0 +1,160 @@
+"""Serves calls from a modern server."""
+
+import asyncio
+import time
+
+from gateway.backends.connection import Job
+from gateway.backends.modern import tasks
+from gateway.backends.modern.channel import VERSION, Channel
+from gateway.backends.paging import whole_list
+from gateway.backends.polling import milliseconds
+from gateway.backends.server import Server
+from gateway.backends.transports.endpoint import Endpoint
+from gateway.concurrency import Shared, Tasks
+from gateway.exchange import Call, Caller, Notification, Result
+from gateway.protocol import codec, errors, headers, names, topics
+from gateway.protocol.codec import Fields
+from gateway.protocol.errors import BackendFailure, RpcError, SessionRefused, Unreachable
+from gateway.telemetry import log
+
+_COMPLETE = codec.raw("complete")
+_MEANINGLESS_HERE = (names.SET_LEVEL, names.ROOTS_CHANGED, names.PROGRESS, names.TASK_STATUS)
+
+
+class ModernBackend:
+    era = "modern"
+    version = VERSION
+
+    def __init__(self, server: Server, endpoint: Endpoint | None) -> None:
+        self._server = server
+        self._endpoint = endpoint
+        self._channel: Channel | None = None
+        self._opening: Shared[Channel] = Shared()
+        self._background = Tasks()
+
+    async def _open(self) -> Channel:
+        self.retire()
+        channel = self._channel = Channel(self._server, self._endpoint)
+        try:
+            await channel.transport.open()
+        except BaseException:
+            self.retire()
+            raise
+        return channel
+
+    async def _connected(self) -> Channel:
+        if self._channel and self._channel.usable and not self._opening:
+            return self._channel
+        return await self._opening.run(None, self._open)
+
+    async def probe(self, caller: Caller, patience: str) -> bool:
+        """Whether the server is clearly modern. Raises for what says nothing of its era, such as a 401."""
+        channel = await self._connected()
+        if not channel.proven:
+            channel.caller = caller  # to delete a session that the probe may open
+        for _ in range(2):
+            try:
+                with Job(channel, Call(names.DISCOVER, {}, caller), patience) as job:
+                    found = await channel.exchange(job, names.DISCOVER, {}, with_tasks=False)
+            except RpcError as error:
+                if isinstance(error, Unreachable | errors.Denied | errors.LimitReached | errors.CredentialsRefused):
+                    raise
+                if error.code == errors.UNSUPPORTED_VERSION and _lists_version(error.detail("supported")):
+                    continue
+                return False
+            channel.proven = _lists_version(codec.load(found.get("supportedVersions", codec.NULL)))
+            return channel.proven
+        return False
+
+    async def call(self, call: Call) -> Result:
+        call.served.backend_version = VERSION
+        if call.method in _MEANINGLESS_HERE:
+            return Result({})
+        channel = await self._connected()
+        with Job(channel, call) as job:
+            if call.method in names.LISTS:
+                result = await whole_list(self._server, call, lambda params: self._request(channel, job, params))
+                return self._without_invalid_tools(result) if self._endpoint else result
+            if call.is_notification:
+                await channel.notify(job)
+                return Result({})
+            if call.method == names.LISTEN:
+                return await self._listen(channel, job)
+            return await self._request(channel, job, call.params)
+
+    async def _request(self, channel: Channel, job: Job, params: Fields) -> Result:
+        call = job.call
+        try:
+            fields = await channel.exchange(job, call.method, params, with_tasks=call.wants_task)
+        except RpcError as error:
+            if isinstance(error, SessionRefused):  # the process ended before the request was sent
+                raise Unreachable(f"{self._server} has just exited") from None
+            if error.code == errors.INVALID_PARAMS and call.method == names.READ_RESOURCE and error.detail("uri"):
+                error.code = errors.RESOURCE_NOT_FOUND
+            if not _wants_only_tasks(error) or call.method != names.CALL_TOOL:
+                raise
+            fields = await channel.exchange(job, call.method, params, with_tasks=True)
+        result = self._result(fields)
+        if result.kind == "task" and not call.caller.client.polls_tasks:
+            return Result(codec.without(await tasks.follow(channel, job, fields, self._background), "resultType"))
+        return result
+
+    def _result(self, fields: Fields) -> Result:
+        kind = fields.pop("resultType", None)
+        if kind is None:
+            self._server.may_have_changed = True
+        result = Result(fields, "complete" if kind == _COMPLETE else codec.text(kind) or "complete")
+        if "cacheScope" in fields and result.kind == "complete":
+            result.public = codec.text(fields.pop("cacheScope")) == "public"
+            result.fresh_until = time.monotonic() + (milliseconds(fields.pop("ttlMs", None)) or 0) / 1000
+        return result
+
+    async def _listen(self, channel: Channel, job: Job) -> Result:
+        try:
+            return await self._request(channel, job, job.call.params)
+        except RpcError as error:
+            if error.code != errors.METHOD_NOT_FOUND:
+                raise
+        job.lift()
+        job.call.sink.emit(Notification(names.ACKNOWLEDGED, topics.to_params(())))
+        return await asyncio.Future[Result]()
+
+    def _without_invalid_tools(self, result: Result) -> Result:
+        """The specification has an HTTP client drop each tool whose header annotations are invalid."""
+        if b'"x-mcp-header"' not in bytes(result.fields.get("tools", b"")):
+            return result
+        valid = []
+        for encoded in codec.items(result.fields["tools"]) or ():
+            tool = codec.fields(encoded) or {}
+            try:
+                headers.mirrors_of(codec.load(tool.get("inputSchema", codec.NULL)))
+                valid.append(encoded)
+            except ValueError as reason:
+                name = codec.text(tool.get("name"))
+                log.warning("tool_dropped", backend=self._server.name, tool=name, reason=str(reason))
+        result.fields["tools"] = codec.raw(valid)
+        return result
+
+    @property
+    def processes(self) -> int:
+        return int(self._endpoint is None and self._channel is not None and self._channel.usable)
+
+    def retire(self) -> None:
+        if channel := self._channel:
+            self._channel = None
+            self._background.spawn(channel.close())
+
+    async def close(self) -> None:
+        await self._background.close(grace=5)
+        self.retire()
+        await self._background.close(grace=5)
+
+
+def _lists_version(versions: object) -> bool:
+    return isinstance(versions, list) and VERSION in versions
+
+
+def _wants_only_tasks(error: RpcError) -> bool:
+    """Such a refusal comes before the tool runs, so the call may be sent again."""
+    required = error.detail("requiredCapabilities") if error.code == errors.MISSING_CAPABILITY else None
+    return required == {"extensions": {names.TASKS_EXTENSION: {}}}

@@ -1,0 +1,106 @@
+"""The one connection that all callers share to a modern server."""
+
+import time
+from typing import Any
+
+from gateway.backends.connection import Connection, Job
+from gateway.backends.server import Server
+from gateway.backends.transports.endpoint import Endpoint
+from gateway.backends.transports.http import StreamableHttp
+from gateway.backends.transports.stdio import Stdio
+from gateway.exchange import Caller, Notification
+from gateway.exchange.caller import GATEWAY_CALLER
+from gateway.protocol import codec, headers, jsonrpc, names, results, revisions
+from gateway.protocol.errors import BackendFailure
+
+VERSION = revisions.LATEST_MODERN.name
+_LATE_LOG_WINDOW = 5.0
+
+
+class Channel(Connection):
+    def __init__(self, server: Server, endpoint: Endpoint | None) -> None:
+        super().__init__(server, GATEWAY_CALLER)
+        self._over_http = endpoint is not None
+        self.transport = StreamableHttp(endpoint, self) if endpoint else Stdio(server, self)
+        self.proven = False
+        """It has answered as a modern server."""
+        self._logs_unsafe_until = 0.0
+
+    async def exchange(self, job: Job, method: str, params: dict[str, Any], *, with_tasks: bool) -> codec.Fields:
+        own = method == job.call.method
+        meta = {**(job.meta() if own else {}), **_introduction(job.call.caller, with_tasks)}
+        return await self.request(job, method, {**params, "_meta": meta}, self._headers(job, method))
+
+    async def notify(self, job: Job) -> None:
+        call = job.call
+        body = jsonrpc.notification(call.method, {**call.params, "_meta": call.meta} if call.meta else call.params)
+        await self.transport.send(body, call.caller, self._headers(job, call.method), None)
+
+    def _headers(self, job: Job, method: str) -> dict[str, str]:
+        if not self._over_http:
+            return {}
+        call = job.call
+        mirrored = {headers.VERSION: VERSION, headers.METHOD: headers.encode_value(method)}
+        if (name := job.task_id or call.name) is not None:
+            mirrored[headers.NAME] = headers.encode_value(name)
+        if method == names.CALL_TOOL:
+            if call.param_headers:
+                mirrored.update(call.param_headers)
+            if mirrors := call.served.tool.mirrors:
+                mirrored.update(headers.for_arguments(mirrors, call.params.get("arguments")))
+        return mirrored
+
+    def cancel_request(self, id: int, method: str, caller: Caller) -> None:
+        if not self._over_http:  # over HTTP, closing the stream has said it
+            super().cancel_request(id, method, caller)
+
+    def on_request(self, message: jsonrpc.Message, origin: Job | None) -> None:
+        if origin:
+            self.server.may_have_changed = True
+            self.fail(origin, BackendFailure(f"{self.server} sent a request, which {VERSION} does not allow"))
+
+    def on_notification(self, notification: Notification, origin: Job | None) -> None:
+        method, params = notification.method, notification.params
+        if method in names.OUTDATES:
+            self.server.on_change(method)
+        if method == names.CANCELLED:
+            if ended := origin or self.job_of_request(params.get("requestId")):
+                self.fail(ended, self.server.interrupted("ended the stream"))
+            return
+        subscription = results.meta_value(params, names.SUBSCRIPTION_ID)
+        job = origin or (self.job_of_request(subscription) if subscription else self._only_reader_of_logs())
+        if job:
+            if method == names.ACKNOWLEDGED:
+                job.lift()
+            job.call.sink.emit(Notification(method, results.without_meta(params, names.SUBSCRIPTION_ID)))
+
+    def _only_reader_of_logs(self) -> Job | None:
+        """On stdio a log does not say whose it is, so it is delivered only where there is no doubt."""
+        running = [job for job in self.jobs.values() if job.call.method != names.LISTEN]
+        readers = [job for job in running if job.call.caller.log_level]
+        one_caller = len({job.call.caller.identity.key for job in running}) == 1
+        is_safe = one_caller and len(readers) == 1 and time.monotonic() > self._logs_unsafe_until
+        return readers[0] if is_safe else None
+
+    def job_ended(self, job: Job) -> None:
+        if job.unsettled and job.call.caller.log_level:
+            self._logs_unsafe_until = time.monotonic() + _LATE_LOG_WINDOW
+
+    def distrust(self) -> None:
+        self.server.may_have_changed |= self.usable and self.proven
+        super().distrust()
+
+
+def _introduction(caller: Caller, with_tasks: bool) -> dict[str, Any]:
+    client = caller.client
+    capabilities: Any = client.capabilities_json
+    if "tasks" in client.capabilities or (with_tasks and not client.polls_tasks):
+        capabilities = {key: value for key, value in client.capabilities.items() if key != "tasks"}
+        if with_tasks:
+            capabilities["extensions"] = {**capabilities.get("extensions", {}), names.TASKS_EXTENSION: {}}
+    meta = {
+        names.PROTOCOL_VERSION: VERSION,
+        names.CLIENT_INFO: client.info,
+        names.CLIENT_CAPABILITIES: capabilities,
+    }
+    return {**meta, names.LOG_LEVEL: caller.log_level} if caller.log_level else meta

@@ -1,0 +1,55 @@
+"""Moves bytes to and from a server. A transport knows nothing of eras or of what a message means."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+from gateway.exchange import Caller
+from gateway.protocol.codec import Fields
+from gateway.protocol.errors import RpcError
+
+
+@dataclass(slots=True)
+class Pending:
+    """A request that awaits its response."""
+
+    id: bytes
+    method: str
+    reply: asyncio.Future[Fields | RpcError]
+    drained: Callable[[], Awaitable[None]]
+    stop_reading: Callable[[], None] | None = None
+    """Set by a transport that reads a stream for this request, in case the response comes by another."""
+
+
+class Receiver(Protocol):
+    caller: Caller
+    """Whose credentials go on what belongs to no request."""
+
+    def receive(self, data: bytes, origin: Pending | None) -> bool:
+        """Takes a message, and the request on whose stream it came. False if it is not JSON-RPC."""
+
+    def distrust(self) -> None:
+        """The channel is ending: what is under way may finish, but nothing new may start."""
+
+    def lose(self, error: RpcError) -> None:
+        """The channel is gone for good."""
+
+
+class Transport(Protocol):
+    tells_calls_apart: bool = False
+    """There is no session, and all that the server says comes on the stream of its request."""
+
+    async def open(self) -> None: ...
+
+    async def send(self, body: bytes, caller: Caller, headers: Mapping[str, str], pending: Pending | None) -> None:
+        """Sends one message. May return before or after the response is received."""
+
+    def begin_session(self, version: str) -> None:
+        """The handshake agreed on `version`."""
+
+    async def listen(self) -> bool:
+        """Starts receiving what the server says unasked. False if it has no way to say anything."""
+        return True
+
+    async def close(self) -> None: ...

@@ -1,0 +1,195 @@
+"""Streamable HTTP: a POST for each message and, in a legacy session, a GET stream beside them."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Mapping
+
+import aiohttp
+
+from gateway.backends.transports import Pending, Receiver, Transport
+from gateway.backends.transports.endpoint import Endpoint
+from gateway.concurrency import Backoff, Tasks, wait_for_event
+from gateway.exchange import Caller
+from gateway.protocol import headers as mcp_headers
+from gateway.protocol import names, sse
+from gateway.protocol.errors import BackendFailure, RpcError, SessionRefused
+
+POST_HEADERS = {"content-type": "application/json", "accept": "application/json, text/event-stream"}
+_LEADING_NOISE = b" \t\r\n\xef\xbb\xbf"
+_GET_PATIENCE = 0.5  # some servers send a stream's headers only with its first event
+_LINGER = 1.0
+_DELETE_TIMEOUT = 2.0
+_RESUME_ATTEMPTS = 3
+
+
+class StreamableHttp(Transport):
+    def __init__(self, endpoint: Endpoint, receiver: Receiver) -> None:
+        self._endpoint = endpoint
+        self._server = endpoint.server
+        self._receiver = receiver
+        self._session_headers: dict[str, str] = {}
+        self._issued_session: str | None = None
+        self._is_legacy = False
+        self._has_stream = False
+        self._tasks = Tasks()
+
+    async def open(self) -> None:
+        """Connections are made as requests need them."""
+
+    def begin_session(self, version: str) -> None:
+        self._is_legacy = True
+        self._session_headers[mcp_headers.VERSION] = version
+        if self._issued_session:
+            self._session_headers[mcp_headers.SESSION] = self._issued_session
+        self.tells_calls_apart = not self._issued_session
+
+    async def send(self, body: bytes, caller: Caller, headers: Mapping[str, str], pending: Pending | None) -> None:
+        response = await self._endpoint.request(
+            "POST", caller, {**POST_HEADERS, **self._session_headers, **headers}, body
+        )
+        if pending and pending.method in ("initialize", names.DISCOVER):  # even a probe can open a session
+            self._issued_session = response.headers.get(mcp_headers.SESSION)
+        if response.status >= 300:
+            raise await self._failure(response, caller, pending)
+        if pending is None:
+            _let_finish(response)
+            return
+        parser = await self._read(response, pending, None)
+        if pending.reply.done() or (response.status == 202 and self._has_stream):
+            return
+        if parser and parser.last_id and self._is_legacy:
+            await self._resume(parser, caller, pending)
+        if not pending.reply.done():
+            raise self._server.interrupted(f"ended its response (HTTP {response.status})")
+
+    async def _failure(self, response: aiohttp.ClientResponse, caller: Caller, pending: Pending | None) -> RpcError:
+        in_session = mcp_headers.SESSION in self._session_headers
+        request_id = pending.id if pending else b""
+        return await self._endpoint.failure(response, caller, request_id=request_id, in_session=in_session)
+
+    async def _read(
+        self, response: aiohttp.ClientResponse, pending: Pending | None, earlier: sse.Parser | None
+    ) -> sse.Parser | None:
+        """Delivers a body's messages until it ends or has the response. The first byte says what it is."""
+        parser = None
+        if pending:
+            pending.stop_reading = response.close
+        try:
+            read = response.content.readany
+            while (chunk := await read()) and not chunk.lstrip(_LEADING_NOISE):
+                pass
+            if chunk.lstrip(_LEADING_NOISE).startswith((b"{", b"[")):
+                self._receiver.receive(await self._whole_body(response, chunk), pending)
+                return earlier
+            parser = sse.Parser(self._server.limits.max_response_size, earlier)
+            while chunk:
+                for kind, data in parser.feed(chunk):
+                    if kind == b"message" and data:
+                        self._receiver.receive(data, pending)
+                if pending:
+                    if pending.reply.done():
+                        break
+                    await pending.drained()
+                chunk = await read()
+        except aiohttp.ClientError:
+            pass  # the same as an early end, which the callers handle
+        except sse.TooLarge:
+            raise self._server.too_large() from None
+        finally:
+            if pending and pending.reply.done():
+                _let_finish(response)
+            else:
+                response.close()
+        return parser or earlier
+
+    async def _whole_body(self, response: aiohttp.ClientResponse, chunk: bytes) -> bytes:
+        chunks, size = [], 0
+        while chunk:
+            size += len(chunk)
+            if size > self._server.limits.max_response_size:
+                raise sse.TooLarge
+            chunks.append(chunk)
+            chunk = b"" if response.content.at_eof() else await response.content.readany()
+        return b"".join(chunks)
+
+    async def _get(self, caller: Caller, earlier: sse.Parser | None) -> aiohttp.ClientResponse:
+        headers = {"accept": "text/event-stream", **self._session_headers}
+        last_id = earlier.last_id.decode(errors="replace") if earlier else ""
+        if last_id and last_id.isprintable():
+            headers["last-event-id"] = last_id
+        return await self._endpoint.request("GET", caller, headers)
+
+    async def _resume(self, parser: sse.Parser, caller: Caller, pending: Pending) -> None:
+        """Asks for the rest of a response's stream. The request itself is not sent again."""
+        backoff, failures = Backoff(0.05, 2), 0
+        while not pending.reply.done() and failures < _RESUME_ATTEMPTS:
+            await asyncio.sleep(parser.retry or backoff.next())
+            try:
+                response = await self._get(caller, parser)
+            except RpcError:
+                failures += 1
+                continue
+            if response.status != 200:
+                response.close()
+                return
+            before = parser.last_id
+            parser = await self._read(response, pending, parser) or parser
+            # A server that asks to be polled may have nothing to say for a long time.
+            failures = failures + 1 if parser.last_id == before and parser.retry is None else 0
+
+    async def listen(self) -> bool:
+        tried = asyncio.Event()
+        self._tasks.spawn(self._hold_stream(tried))
+        if not await wait_for_event(tried, _GET_PATIENCE):
+            self._has_stream = True
+        return self._has_stream
+
+    async def _hold_stream(self, tried: asyncio.Event) -> None:
+        backoff, parser = Backoff(0.1, 30), None
+        while True:
+            began = time.monotonic()
+            try:
+                response = await self._get(self._receiver.caller, parser)
+                if response.status == 200 and response.content_type != "application/json":
+                    self._has_stream = True
+                    tried.set()
+                    parser = await self._read(response, None, parser)
+                elif not await self._worth_retrying(response, resumed=parser is not None):
+                    self._has_stream = False
+                    return
+                else:
+                    parser = None
+            except BackendFailure:
+                # The server is down: look again soon, as its return is how a restart is noticed.
+                backoff = Backoff(min(backoff.next() * 2, 2), 30)
+            finally:
+                tried.set()
+            if time.monotonic() - began > 10:
+                backoff = Backoff(0.1, 30)
+            await asyncio.sleep(max(backoff.next(), (parser and parser.retry) or 0))
+
+    async def _worth_retrying(self, response: aiohttp.ClientResponse, resumed: bool) -> bool:
+        failure = await self._failure(response, self._receiver.caller, None)
+        if not self._has_stream:  # there never was one, so a refusal says nothing of the session
+            return response.status >= 500
+        if isinstance(failure, SessionRefused):
+            self._receiver.lose(failure)
+            return False
+        return resumed or response.status not in (404, 405, 406)
+
+    async def close(self) -> None:
+        await self._tasks.close()
+        if session := self._issued_session:
+            self._issued_session = None
+            headers = {**self._session_headers, mcp_headers.SESSION: session}
+            with contextlib.suppress(RpcError, TimeoutError):
+                async with asyncio.timeout(_DELETE_TIMEOUT):
+                    (await self._endpoint.request("DELETE", self._receiver.caller, headers)).release()
+
+
+def _let_finish(response: aiohttp.ClientResponse) -> None:
+    """The end of a body often trails the response by a packet. Waiting for it saves the connection."""
+    if not response.content.is_eof():
+        timer = asyncio.get_running_loop().call_later(_LINGER, response.close)
+        response.content.on_eof(timer.cancel)

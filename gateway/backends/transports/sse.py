@@ -1,0 +1,84 @@
+"""HTTP+SSE, the transport of 2024-11-05: one GET stream that is the session, and POSTs to its endpoint."""
+
+import asyncio
+from collections.abc import Mapping
+
+import aiohttp
+from yarl import URL
+
+from gateway.backends.transports import Pending, Receiver, Transport
+from gateway.backends.transports.endpoint import Endpoint, read_start
+from gateway.backends.transports.http import POST_HEADERS
+from gateway.concurrency import Tasks
+from gateway.exchange import Caller
+from gateway.protocol import sse
+from gateway.protocol.errors import BackendFailure, Rejected, RpcError
+
+
+class HttpSse(Transport):
+    def __init__(self, endpoint: Endpoint, receiver: Receiver) -> None:
+        self._endpoint = endpoint
+        self._server = endpoint.server
+        self._receiver = receiver
+        self._tasks = Tasks()
+        self._response: aiohttp.ClientResponse | None = None
+        self._addresses: list[URL] = []
+
+    async def open(self) -> None:
+        caller = self._receiver.caller
+        self._response = response = await self._endpoint.request("GET", caller, {"accept": "text/event-stream"})
+        if response.status != 200:
+            raise await self._endpoint.failure(response, caller)
+        announced: asyncio.Future[bytes | None] = asyncio.Future()
+        self._tasks.spawn(self._read(response, announced))
+        address = await announced
+        if address is None:
+            raise Rejected(f"{self._server} announced no HTTP+SSE endpoint")
+        self._addresses = self._resolve(address.decode(errors="replace").strip())
+
+    def _resolve(self, announced: str) -> list[URL]:
+        """The address as announced, then under each path prefix that a proxy may have hidden from the server."""
+        base = self._endpoint.url
+        address = self._endpoint.same_origin(base, announced)
+        if address is None:
+            raise BackendFailure(f"{self._server} announced an HTTP+SSE endpoint on another origin")
+        folders = base.raw_path.rstrip("/").split("/")[1:-1]
+        prefixes = ["/" + "/".join(folders[:depth]) for depth in range(len(folders), 0, -1)]
+        return [address, *(base.join(URL(p + address.raw_path_qs, encoded=True)) for p in prefixes)]
+
+    async def _read(self, response: aiohttp.ClientResponse, announced: asyncio.Future[bytes | None]) -> None:
+        parser = sse.Parser(self._server.limits.max_response_size)
+        ending: RpcError = self._server.interrupted("closed its event stream")
+        try:
+            async for chunk in response.content.iter_any():
+                for kind, data in parser.feed(chunk):
+                    if kind == b"message" and data:
+                        self._receiver.receive(data, None)
+                    elif kind == b"endpoint" and not announced.done():
+                        announced.set_result(data)
+        except aiohttp.ClientError:
+            pass
+        except sse.TooLarge:
+            ending = self._server.too_large()
+        finally:
+            if not announced.done():
+                announced.set_result(None)
+            self._receiver.lose(ending)
+
+    async def send(self, body: bytes, caller: Caller, headers: Mapping[str, str], pending: Pending | None) -> None:
+        while True:
+            response = await self._endpoint.request("POST", caller, POST_HEADERS, body, self._addresses[0])
+            if response.status not in (404, 405) or len(self._addresses) == 1:
+                break
+            response.close()
+            del self._addresses[0]
+        del self._addresses[1:]
+        if response.status >= 300:
+            request_id = pending.id if pending else b""
+            raise await self._endpoint.failure(response, caller, request_id=request_id, in_session=True)
+        await read_start(response, 1024)
+
+    async def close(self) -> None:
+        await self._tasks.close()
+        if self._response:
+            self._response.close()

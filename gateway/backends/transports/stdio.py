@@ -1,0 +1,136 @@
+"""A server as a child process, in a process group of its own so that its launchers die with it."""
+
+import asyncio
+import contextlib
+import os
+import signal
+from collections.abc import Mapping
+from typing import cast
+
+from gateway.backends.server import Server
+from gateway.backends.transports import Pending, Receiver, Transport
+from gateway.concurrency import wait_for_event
+from gateway.exchange import Caller
+from gateway.protocol import codec, sse
+from gateway.protocol.errors import LimitReached, Unreachable
+from gateway.telemetry import log
+
+INHERITED_VARIABLES = ("HOME", "LANG", "LC_ALL", "LOGNAME", "PATH", "SHELL", "TERM", "TMPDIR", "TZ", "USER")
+_STDOUT = 1
+_STDERR_TAIL = 2048
+_LOGGED_NOISE_LINES = 10
+_GRACE = 1.0
+_LAST_OUTPUT_WAIT = 0.2
+
+
+class Stdio(Transport, asyncio.SubprocessProtocol):
+    def __init__(self, server: Server, receiver: Receiver) -> None:
+        self._server = server
+        self._receiver = receiver
+        self._lines = sse.Lines(server.limits.max_response_size)
+        self._spawning: asyncio.Future[object] | None = None
+        self._process: asyncio.SubprocessTransport | None = None
+        self._stderr = b""
+        self._noise = 0
+        self._exited = asyncio.Event()
+        self._ended = False
+
+    async def open(self) -> None:
+        settings = self._server.settings
+        assert settings.command
+        environment = {name: os.environ[name] for name in INHERITED_VARIABLES if name in os.environ}
+        spawn = asyncio.get_running_loop().subprocess_exec(
+            lambda: self, *settings.command, env=environment | settings.env, cwd=settings.cwd, start_new_session=True
+        )
+        self._spawning = asyncio.ensure_future(spawn)
+        try:
+            await asyncio.shield(self._spawning)  # a spawn cut in half would leave a process that nobody owns
+        except OSError as error:
+            raise Unreachable(f"{self._server} cannot start {settings.command[0]!r}: {error.strerror}") from None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._process = cast(asyncio.SubprocessTransport, transport)
+
+    def _stdin(self) -> asyncio.WriteTransport:
+        assert self._process
+        return cast(asyncio.WriteTransport, self._process.get_pipe_transport(0))
+
+    async def send(self, body: bytes, caller: Caller, headers: Mapping[str, str], pending: Pending | None) -> None:
+        stdin = self._stdin()
+        if stdin.is_closing():
+            self._end("closed its input")
+            raise self._server.interrupted("closed its input")
+        if stdin.get_write_buffer_size() > 4 * self._server.limits.max_request_size:
+            raise LimitReached(f"{self._server} has four times limits.max_request_size of input still unread")
+        stdin.write(codec.one_line(body) + b"\n")
+
+    def pipe_data_received(self, fd: int, data: bytes) -> None:
+        if fd != _STDOUT:
+            self._stderr = (self._stderr + data[-_STDERR_TAIL:])[-_STDERR_TAIL:]
+            log.debug("child_stderr", backend=self._server.name, text=data[:_STDERR_TAIL].decode(errors="replace"))
+            return
+        try:
+            lines = [] if self._ended else self._lines.feed(data)
+        except sse.TooLarge:
+            self._ended = True
+            self._receiver.lose(self._server.too_large())
+            return
+        for line in lines:
+            if line.strip() and not self._receiver.receive(line, None):
+                self._skip_noise(line)
+
+    def _skip_noise(self, line: bytes) -> None:
+        noise, start, rest = line.partition(b'{"jsonrpc"')
+        if noise and start:  # a prompt or a progress bar that ended in no line break
+            self._receiver.receive(start + rest, None)
+        self._noise += 1
+        if self._noise <= _LOGGED_NOISE_LINES:
+            text = noise.partition(b"{")[0][:200].decode(errors="replace")  # JSON may hold arguments
+            log.warning("child_stdout_noise", backend=self._server.name, text=text, bytes=len(line))
+
+    def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
+        if fd == _STDOUT:
+            self._end_soon()
+
+    def process_exited(self) -> None:
+        self._exited.set()
+        self._end_soon()
+
+    def _end_soon(self) -> None:
+        """The exit status and the last output arrive in either order."""
+        if not self._ended:
+            asyncio.get_running_loop().call_later(_LAST_OUTPUT_WAIT, self._end, "closed its output")
+            self._receiver.distrust()
+
+    def _end(self, what: str) -> None:
+        if self._ended or not self._process:
+            return
+        self._ended = True
+        if (status := self._process.get_returncode()) is not None:
+            what = f"exited with status {status}"
+        stderr = self._stderr.decode(errors="replace")
+        log.warning("child_ended", backend=self._server.name, reason=what, stderr=stderr)
+        self._receiver.lose(self._server.interrupted(what))
+
+    async def close(self) -> None:
+        self._ended = True
+        self._receiver.lose(self._server.interrupted("was stopped"))
+        if self._spawning:
+            await asyncio.wait([self._spawning])
+        if not (process := self._process):
+            return
+        try:
+            self._stdin().close()
+            if not await wait_for_event(self._exited, _GRACE):
+                self._signal(process, signal.SIGTERM)
+                await wait_for_event(self._exited, _GRACE)
+        finally:
+            self._signal(process, signal.SIGKILL)  # also whatever the child left behind
+            await wait_for_event(self._exited, _GRACE)
+            process.close()
+            self._process = None
+
+    @staticmethod
+    def _signal(process: asyncio.SubprocessTransport, number: signal.Signals) -> None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.get_pid(), number)

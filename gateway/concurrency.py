@@ -1,0 +1,112 @@
+"""The few asyncio patterns that every layer needs."""
+
+import asyncio
+import random
+from collections.abc import Callable, Coroutine, Hashable
+from typing import Any, Generic, TypeVar
+
+from gateway.protocol.errors import RpcError
+from gateway.telemetry import log
+
+T = TypeVar("T")
+
+
+class Tasks:
+    """Background tasks with one owner, who ends them."""
+
+    __slots__ = ("_running",)
+
+    def __init__(self) -> None:
+        self._running: set[asyncio.Task[Any]] = set()
+
+    def __len__(self) -> int:
+        return len(self._running)
+
+    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """An RpcError is left to whoever awaits the task; any other exception is logged as a bug."""
+        task = asyncio.create_task(work)
+        self._running.add(task)
+        task.add_done_callback(self._finished)
+        return task
+
+    def _finished(self, task: asyncio.Task[Any]) -> None:
+        self._running.discard(task)
+        error = None if task.cancelled() else task.exception()
+        if error is not None and not isinstance(error, RpcError):
+            log.crash(error)
+
+    def cancel(self) -> None:
+        for task in self._running:
+            task.cancel()
+
+    async def close(self, grace: float = 0) -> None:
+        """Gives the tasks `grace` seconds to finish, then cancels and awaits them."""
+        if grace and self._running:
+            await asyncio.wait(self._running, timeout=grace)
+        while self._running:
+            self.cancel()
+            await asyncio.wait(self._running)
+
+
+class Shared(Generic[T]):
+    """Runs a piece of work once for all who want it at the same time, and no longer than they do."""
+
+    def __init__(self) -> None:
+        self._tasks = Tasks()
+        self._running: dict[Hashable, tuple[asyncio.Task[T], set[object]]] = {}
+
+    def __len__(self) -> int:
+        return len(self._running)
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._running
+
+    async def run(self, key: Hashable, start: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        entry = self._running.get(key)
+        if entry is None or entry[0].done():
+            entry = self._running[key] = self._tasks.spawn(start()), set()
+        task, waiters = entry
+        waiters.add(ticket := object())
+        try:
+            await asyncio.wait([task])
+        finally:
+            waiters.remove(ticket)
+            if not waiters:
+                task.cancel()
+                if self._running.get(key) is entry:
+                    del self._running[key]
+        return outcome_of(task)
+
+
+def outcome_of(done: asyncio.Future[T]) -> T:
+    """The result of a future that several may read."""
+    error = done.exception()
+    if isinstance(error, RpcError):
+        raise error.copy()
+    return done.result()
+
+
+class Backoff:
+    """Pauses that double up to a limit, with jitter so that replicas do not retry in step."""
+
+    __slots__ = ("_first", "_limit", "_next")
+
+    def __init__(self, first: float, limit: float) -> None:
+        self._first = self._next = first
+        self._limit = limit
+
+    def next(self) -> float:
+        pause, self._next = self._next, min(self._next * 2, self._limit)
+        return pause * random.uniform(0.5, 1)
+
+    def reset(self) -> None:
+        self._next = self._first
+
+
+async def wait_for_event(event: asyncio.Event, seconds: float) -> bool:
+    """Whether the event was set within the time."""
+    try:
+        async with asyncio.timeout(seconds):
+            return await event.wait()
+    except TimeoutError:
+        return False

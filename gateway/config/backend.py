@@ -1,0 +1,128 @@
+"""The settings of one backend."""
+
+import shlex
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from gateway.config.types import (
+    Count,
+    Duration,
+    ExistingPath,
+    HeaderName,
+    HeaderValue,
+    HttpUrl,
+    OneOrMany,
+    Section,
+    Timeout,
+)
+
+_OWN_HEADERS = {
+    "accept",
+    "accept-encoding",
+    "connection",
+    "content-length",
+    "content-type",
+    "last-event-id",
+    "mcp-method",
+    "mcp-name",
+    "mcp-protocol-version",
+    "mcp-session-id",
+    "transfer-encoding",
+}
+_ONLY_WITH = {
+    "url": ("transport", "headers", "forward_headers", "tls", "connect_timeout"),
+    "command": ("env", "cwd"),
+}
+_ONLY_FOR_LEGACY = ("sessions", "max_sessions", "max_sessions_per_caller", "roots", "cache", "transport")
+
+
+class CacheSettings(Section):
+    ttl: Duration = 60
+    read_ttl: Duration = 0
+    scope: Literal["private", "public"] = "private"
+
+
+class BackendTls(Section):
+    ca: ExistingPath | None = None
+    cert: ExistingPath | None = None
+    key: ExistingPath | None = None
+
+    @model_validator(mode="after")
+    def _key_needs_cert(self) -> Self:
+        if self.key and not self.cert:
+            raise ValueError("'key' needs 'cert'")
+        return self
+
+
+class BackendSettings(Section):
+    ROUTING: ClassVar[set[str]] = set()
+    """Settings that act in front of the backend, so that a reload can change them and keep its sessions."""
+
+    url: HttpUrl | None = None
+    command: Annotated[
+        list[str] | None, BeforeValidator(lambda v: shlex.split(v) if isinstance(v, str) else v), Field(min_length=1)
+    ] = None
+    env: dict[str, str] = {}
+    cwd: ExistingPath | None = None
+    era: Literal["auto", "modern", "legacy"] = "auto"
+    transport: Literal["auto", "http", "sse"] = "auto"
+    headers: dict[HeaderName, HeaderValue] = Field(default={}, repr=False)
+    forward_headers: Annotated[list[HeaderName], OneOrMany] = []
+    tls: BackendTls | None = None
+
+    sessions: Literal["pooled", "sticky", "isolated"] = "pooled"
+    max_sessions: Count | None = None
+    max_sessions_per_caller: Count | None = None
+    session_idle: Timeout = 300
+    queue_timeout: Duration = 10
+    roots: Annotated[list[str], OneOrMany] = []
+
+    connect_timeout: Timeout = 5
+    probe_timeout: Timeout = 3
+    startup_timeout: Timeout = 30
+    timeout: Timeout = 300
+    max_duration: Timeout = 3600
+    safe_to_repeat: Annotated[list[str], OneOrMany] = []
+    cache: CacheSettings = Field(default_factory=CacheSettings)
+
+    @field_validator("headers", "forward_headers")
+    @classmethod
+    def _not_the_protocols(cls, headers: Any) -> Any:
+        for name in headers:
+            if name.lower() in _OWN_HEADERS:
+                raise ValueError(f"the gateway sets {name} itself")
+        return headers
+
+    @field_validator("forward_headers")
+    @classmethod
+    def _not_the_token(cls, headers: list[str]) -> list[str]:
+        if "authorization" in map(str.lower, headers):
+            raise ValueError("Authorization is forwarded on a route with one backend, and never with 'auth:'")
+        return headers
+
+    @field_validator("roots")
+    @classmethod
+    def _file_uris(cls, roots: list[str]) -> list[str]:
+        if not all(root.startswith("file://") for root in roots):
+            raise ValueError("a root is a URI such as file:///srv/data")
+        return roots
+
+    @model_validator(mode="after")
+    def _every_setting_acts(self) -> Self:
+        if (self.url is None) == (self.command is None):
+            raise ValueError("give either 'url' or 'command'")
+        given = {name for name in self.model_fields_set if getattr(self, name)}
+        for kind, settings in _ONLY_WITH.items():
+            if getattr(self, kind) is None and (idle := given.intersection(settings)):
+                raise ValueError(f"'{min(idle)}' applies only to a backend with '{kind}'")
+        if self.era == "modern" and (idle := given.intersection(_ONLY_FOR_LEGACY)):
+            raise ValueError(f"'{min(idle)}' does nothing with 'era: modern'")
+        return self
+
+    @property
+    def session_limit(self) -> int:
+        return self.max_sessions or (16 if self.command else 256)
+
+    def same_server_as(self, other: "BackendSettings") -> bool:
+        return self.model_dump(exclude=self.ROUTING) == other.model_dump(exclude=self.ROUTING)

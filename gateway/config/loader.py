@@ -1,0 +1,103 @@
+"""Turns a file and the command line's flags into settings, or into errors that say where and what."""
+
+import difflib
+import typing
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from gateway.config import desktop, document
+from gateway.config.document import Document, DocumentError
+from gateway.config.settings import Settings
+
+
+class ConfigError(Exception):
+    """The settings cannot be used. The message has a line for each reason."""
+
+
+def load(path: Path | None, flags: dict[str, Any] | None = None) -> Settings:
+    """`flags` win over the file."""
+    flags = flags or {}
+    source = _read(path) if path else Document({})
+    try:
+        context = {"folder": path.parent if path else "."}
+        return Settings.model_validate(_without_blanks(source.data) | flags, context=context)
+    except ValidationError as error:
+        lines = []
+        for problem in error.errors():
+            location = tuple(part for part in problem["loc"] if part != "[key]")
+            from_flag = not path or (location and location[0] in flags)
+            place = "command line" if from_flag else f"{path}:{source.line_of(location)}"
+            setting = ".".join(map(str, location))
+            lines.append(": ".join(filter(None, (place, setting, _explain(problem)))))
+        raise ConfigError("\n".join(lines)) from None
+
+
+def _read(path: Path) -> Document:
+    try:
+        source = document.read(path.read_bytes())
+        if not isinstance(source.data, dict):
+            raise DocumentError(1, "expected settings such as 'backends:'")
+        desktop.translate(source, set(Settings.model_fields))
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}") from None
+    except DocumentError as error:
+        raise ConfigError(f"{path}:{error.line}: {error}") from None
+    return source
+
+
+_MAY_BE_BLANK = {"limits", "log", "peers", "cache", "env", "headers", "forward_headers", "roots"}
+
+
+def _without_blanks(section: Any) -> Any:
+    """A harmless section whose lines are all commented out counts as absent."""
+    if not isinstance(section, dict):
+        return section
+    return {k: _without_blanks(v) for k, v in section.items() if v is not None or k not in _MAY_BE_BLANK}
+
+
+def _explain(problem: ErrorDetails) -> str:
+    if problem["type"] == "extra_forbidden":
+        return f"unknown setting; {_likely_fix(problem['loc'])}"
+    if problem["type"] == "missing":
+        return "this setting is required"
+    if problem["input"] is None:
+        return 'it has no value; give one (write "" for empty text), or remove the line'
+    if problem["type"] in ("model_type", "dict_type"):
+        return "expected indented 'name: value' lines"
+    return problem["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
+
+
+def _likely_fix(location: tuple[int | str, ...]) -> str:
+    unknown = str(location[-1])
+    sections = dict(_sections(Settings, ()))
+    here = next((known for path, known in sections.items() if _fits(path, location[:-1])), [])
+    if close := difflib.get_close_matches(unknown.lower(), here, n=1):
+        return f"did you mean '{close[0]}'?"
+    if homes := [".".join(path) or "the top level" for path, known in sections.items() if unknown in known]:
+        return f"it belongs under {' or '.join(homes)}"
+    return f"the settings here are {', '.join(here)}"
+
+
+def _fits(path: tuple[str, ...], location: tuple[int | str, ...]) -> bool:
+    return len(path) == len(location) and all(p in ("*", at) for p, at in zip(path, location, strict=True))
+
+
+def _sections(kind: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], list[str]]]:
+    """Each section's path, with * for a name or an index, and the settings in it."""
+    if isinstance(kind, type) and issubclass(kind, BaseModel):
+        yield path, list(kind.model_fields)
+        for name, field in kind.model_fields.items():
+            yield from _sections(field.annotation, (*path, name))
+    else:
+        inner = (*path, "*") if typing.get_origin(kind) in (dict, list) else path
+        for argument in typing.get_args(kind):
+            yield from _sections(argument, inner)
+
+
+def setting_names() -> list[str]:
+    """The dotted name of every setting and section."""
+    return [".".join((*path, name)) for path, known in _sections(Settings, ()) for name in known]

@@ -1,0 +1,127 @@
+"""The settings of the gateway as a whole. docs/configuration.md explains each."""
+
+import math
+import re
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import AfterValidator, Field, field_validator, model_validator
+from yarl import URL
+
+from gateway.config.backend import BackendSettings
+from gateway.config.types import (
+    Count,
+    Duration,
+    ExistingPath,
+    HttpUrl,
+    OneOrMany,
+    Port,
+    RelativePath,
+    Section,
+    Size,
+    Timeout,
+)
+
+
+def caller_share(total: int, per_caller: int | None, caller: str) -> int:
+    """How much of a limit one caller may take. Anonymous clients are everyone, so by default they get all."""
+    return per_caller or (math.ceil(total * 0.75) if caller else total)
+
+
+class Limits(Section):
+    max_request_size: Size = 16 * 2**20
+    max_response_size: Size = 128 * 2**20
+    max_nesting: Annotated[int, Field(gt=0, le=400)] = 200
+    max_batch: Count = 100
+    max_rounds: Count = 32
+    max_calls: Count = 10_000
+    max_calls_per_caller: Count | None = None
+    max_parked: Count = 10_000
+    max_parked_per_caller: Count | None = None
+    max_tasks: Count = 10_000
+    max_tasks_per_caller: Count | None = None
+    max_sessions: Count = 20_000
+    max_sessions_per_caller: Count | None = None
+    max_streams: Count = 20_000
+    max_streams_per_caller: Count | None = None
+    max_subscriptions: Count = 1_000
+    max_stream_buffer: Size = 16 * 2**20
+    cache_size: Size = 256 * 2**20
+    input_timeout: Timeout = 600
+    task_ttl: Timeout = 3600
+    session_idle: Timeout = 3600
+    read_timeout: Timeout = 60
+    write_timeout: Timeout = 30
+    keep_alive: Timeout = 15
+
+
+class LogSettings(Section):
+    level: Literal["debug", "info", "warning", "error"] = "info"
+    format: Literal["auto", "json", "text"] = "auto"
+
+
+class ListenerTls(Section):
+    cert: ExistingPath
+    key: ExistingPath | None = None
+
+
+class PeerSettings(Section):
+    host: str | None = None
+    port: Port = 0
+
+
+def _backend_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,39}", name):
+        raise ValueError("a backend's name has up to 40 letters, digits, '_' and '-'")
+    return name
+
+
+Origin = Annotated[HttpUrl, AfterValidator(lambda url: str(URL(url).origin()))]
+
+
+class Settings(Section):
+    NEED_RESTART: ClassVar[tuple[str, ...]] = (
+        "host",
+        "port",
+        "admin_host",
+        "admin_port",
+        "workers",
+        "store",
+        "state_dir",
+        "peers",
+        "tls",
+    )
+
+    host: str = "127.0.0.1"
+    port: Port = 8080
+    admin_host: str | None = None
+    admin_port: Port = 9464
+    workers: Count = 1
+    public_url: HttpUrl | None = None
+    allowed_origins: Annotated[list[Origin], OneOrMany] = []
+    allowed_hosts: Annotated[list[str], OneOrMany] = []
+    tls: ListenerTls | None = None
+    store: str | None = Field(default=None, repr=False)
+    state_dir: RelativePath | None = None
+    peers: PeerSettings = Field(default_factory=PeerSettings)
+    drain_delay: Duration = 0
+    drain_timeout: Duration = 25
+    log: LogSettings = Field(default_factory=LogSettings)
+    backends: Annotated[dict[Annotated[str, AfterValidator(_backend_name)], BackendSettings], Field(min_length=1)]
+    limits: Limits = Field(default_factory=Limits)
+
+    @field_validator("store")
+    @classmethod
+    def _redis_url(cls, url: str | None) -> str | None:
+        if url and not url.startswith(("redis://", "rediss://")):
+            raise ValueError("expected a URL that starts with redis:// or rediss://, also for Valkey")
+        return url or None
+
+    @model_validator(mode="after")
+    def _every_setting_acts(self) -> Self:
+        if self.port and self.port == self.admin_port:
+            raise ValueError("'port' and 'admin_port' must differ")
+        if self.store and self.state_dir:
+            raise ValueError("'state_dir' does nothing beside 'store', which keeps the state")
+        if self.peers.model_fields_set and not self.store:
+            raise ValueError("'peers' does nothing without 'store'")
+        return self

@@ -1,0 +1,83 @@
+"""The kinds of value that settings have. A file gives only text; these types say what it means."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
+from yarl import URL
+
+from gateway.protocol.headers import TOKEN
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", defer_build=True, hide_input_in_errors=True)
+
+
+def _quantity(units: dict[str, float], example: str) -> Callable[[Any], Any]:
+    def parse(value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([a-z]*)", value.strip().lower())
+        if not match or match[2] not in units:
+            raise ValueError(f"expected {example}")
+        return float(match[1]) * units[match[2]]
+
+    return parse
+
+
+_seconds = _quantity(
+    {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400},
+    "a duration such as 500ms, 30s, 10m or 1h",
+)
+_bytes = _quantity(
+    {"": 1, "b": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "kib": 2**10, "mib": 2**20, "gib": 2**30},
+    "a size such as 512KiB or 16MiB",
+)
+
+
+def _http_url(value: str) -> str:
+    try:
+        url = URL(value.strip())
+    except ValueError:
+        url = URL()
+    if url.scheme not in ("http", "https") or not url.host:
+        raise ValueError("expected a URL that starts with http:// or https://")
+    return value.strip()
+
+
+def _header_name(value: str) -> str:
+    if not TOKEN.fullmatch(value):
+        raise ValueError("expected the name of an HTTP header")
+    return value
+
+
+def _header_value(value: str) -> str:
+    if not value.strip().isprintable():
+        raise ValueError("a header's value cannot hold line breaks or control characters")
+    return value.strip()
+
+
+def _beside_the_file(value: Path, info: ValidationInfo) -> Path:
+    return Path((info.context or {}).get("folder", ".")) / value.expanduser()
+
+
+def _existing(value: Path) -> Path:
+    if not value.exists():
+        raise ValueError(f"{value} does not exist")
+    return value
+
+
+Duration = Annotated[float, BeforeValidator(_seconds), Field(ge=0)]
+Timeout = Annotated[float, BeforeValidator(_seconds), Field(gt=0)]
+Size = Annotated[int, BeforeValidator(lambda v: int(_bytes(v)) if isinstance(v, str) else v), Field(gt=0)]
+Count = Annotated[int, Field(gt=0)]
+Port = Annotated[int, Field(ge=0, le=65535)]
+HttpUrl = Annotated[str, AfterValidator(_http_url)]
+HeaderName = Annotated[str, AfterValidator(_header_name)]
+HeaderValue = Annotated[str, AfterValidator(_header_value)]
+RelativePath = Annotated[Path, AfterValidator(_beside_the_file)]
+ExistingPath = Annotated[RelativePath, AfterValidator(_existing)]
+OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+"""For a list that people often write as its single item."""

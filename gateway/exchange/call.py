@@ -1,0 +1,104 @@
+"""A call, its result, and the interface that backends and stages share."""
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
+
+import msgspec
+
+from gateway.exchange.caller import Caller
+from gateway.exchange.events import NOBODY, Ask, Sink
+from gateway.protocol import codec
+from gateway.protocol.codec import Fields
+from gateway.protocol.headers import Mirrors
+
+T = TypeVar("T")
+
+
+class ToolFacts(msgspec.Struct, frozen=True):
+    """What a tool's definition says about how to call it."""
+
+    mirrors: Mirrors = {}
+    task_support: str = "forbidden"
+    wrapped_output: bool = False
+
+
+PLAIN_TOOL = ToolFacts()
+
+
+class Served(msgspec.Struct):
+    """How a call was served. Filled in on the way down, and shared by the call's rewritten copies."""
+
+    backend: str = "none"
+    backend_version: str = "unknown"
+    cache: str | None = None
+    tool: ToolFacts = PLAIN_TOOL
+    repeatable: bool = False
+
+
+class Call(msgspec.Struct, frozen=True):
+    method: str
+    params: Fields
+    """Without `_meta`."""
+    caller: Caller
+    sink: Sink = NOBODY
+    meta: Fields = {}
+    """The client's `_meta`, without the keys that `caller` stands for."""
+    name: str | None = None
+    """The tool, prompt, resource or task that the params name."""
+    param_headers: Mapping[str, str] | None = None
+    """The `Mcp-Param-*` headers that came with it, if its transport must mirror arguments."""
+    is_notification: bool = False
+    wants_task: bool = False
+    fresh: bool = False
+    """No cache may answer."""
+    pinned_to: str | None = None
+    """The backend that issued the `requestState` or task id in the params."""
+    served: Served = msgspec.field(default_factory=Served)
+
+    def but(self, **changes: Any) -> "Call":
+        return msgspec.structs.replace(self, **changes)
+
+    def ask(self, method: str, params: Fields) -> Ask:
+        ask = Ask(method, params)
+        self.sink.emit(ask)
+        return ask
+
+
+@dataclass(slots=True, eq=False)
+class Result:
+    """Treated as immutable, since the cache gives one object to many callers."""
+
+    fields: Fields
+    """Without `resultType` and the cache hints."""
+    kind: str = "complete"
+    """Or "input_required" or "task", from a server that keeps such state itself."""
+    fresh_until: float = 0.0
+    """On the monotonic clock."""
+    public: bool = False
+    server_info: codec.Raw | None = None
+    """Set if `fields` does not name the server already."""
+    _derived: dict[Hashable, Any] | None = field(default=None, init=False, repr=False)
+
+    def derived(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """Computes something from this result once, however often a cache serves it."""
+        if self._derived is None:
+            self._derived = {}
+        if key not in self._derived:
+            self._derived[key] = compute()
+        value: T = self._derived[key]
+        return value
+
+    def size(self) -> int:
+        return sum(len(key) + len(value) for key, value in self.fields.items())
+
+
+class Handler(Protocol):
+    """A backend, or a stage that wraps the next handler."""
+
+    async def call(self, call: Call) -> Result:
+        """Emits events to `call.sink`, then returns or raises RpcError. Cancel it to cancel the call.
+
+        `subscriptions/listen` emits its acknowledgement and runs until cancelled; a return means
+        that the subscription was ended gracefully.
+        """

@@ -1,0 +1,146 @@
+"""Who is calling: their identity, their software, and any conversation that they are in."""
+
+import functools
+import secrets
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from gateway import __version__
+from gateway.exchange.events import Sink
+from gateway.protocol import asks, codec, names, revisions
+from gateway.protocol.errors import InvalidParams
+from gateway.protocol.revisions import Revision
+
+MAX_DESCRIPTION_SIZE = 64 * 1024
+"""The most that a client's `clientInfo` and capabilities may take together; sessions keep them."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Identity:
+    key: str
+    """What sessions, parked calls and limits belong to. With `auth:`, it outlives a token."""
+    cache_key: str
+    """A digest of the token and the forwarded headers."""
+    name: str = "anonymous"
+    """For logs and policy; never a secret."""
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """The request's headers that some backend of the route is sent, by lower-case name."""
+    relayed: bool = False
+    """The backend judges the credential, and the client is told of its refusals."""
+    token: str | None = field(default=None, repr=False)
+    scopes: frozenset[str] = frozenset()
+    claims: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    expires_at: float | None = None
+
+
+ANONYMOUS = Identity(key="", cache_key="")
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Client:
+    """A client's account of itself, from `_meta` or from `initialize`."""
+
+    revision: Revision
+    name: str
+    version: str
+    info: codec.Raw
+    capabilities: dict[str, Any]
+    capabilities_json: codec.Raw
+    capabilities_key: str
+    capability_names: tuple[str, ...]
+    can_be_asked: bool
+    polls_tasks: bool
+
+    @staticmethod
+    def describe(revision: Revision, info: bytes, capabilities: bytes) -> "Client":
+        if len(info) + len(capabilities) > MAX_DESCRIPTION_SIZE:
+            raise InvalidParams(f"clientInfo and capabilities pass {MAX_DESCRIPTION_SIZE} bytes")
+        return _describe(revision, info, capabilities)
+
+
+@functools.lru_cache(maxsize=256)
+def _describe(revision: Revision, encoded_info: bytes, encoded_capabilities: bytes) -> Client:
+    info, capabilities = codec.load(encoded_info), codec.load(encoded_capabilities)
+    if not isinstance(info, dict):
+        raise InvalidParams("clientInfo must be an object")
+    if not isinstance(capabilities, dict):
+        raise InvalidParams("The client's capabilities must be an object")
+    name, version = str(info.get("name") or "unknown"), str(info.get("version") or "unknown")
+    capabilities = {key: value for key, value in capabilities.items() if value is not None}
+    # Each era has its own kind of tasks, and a claim to the other kind means nothing.
+    if not revision.core_tasks:
+        capabilities.pop("tasks", None)
+    extensions = capabilities.get("extensions")
+    if not isinstance(extensions, dict):
+        capabilities.pop("extensions", None)
+    elif not revision.stateless:
+        extensions.pop(names.TASKS_EXTENSION, None)
+    return Client(
+        revision=revision,
+        name=name[:100],
+        version=version[:50],
+        info=codec.raw({**info, "name": name, "version": version}),
+        capabilities=capabilities,
+        capabilities_json=codec.raw(capabilities),
+        capabilities_key=codec.digest(capabilities),
+        capability_names=tuple(key[:50] for key in sorted(capabilities)[:20]),
+        can_be_asked=any(capability in capabilities for capability in asks.CAPABILITY_FOR.values()),
+        polls_tasks=names.TASKS_EXTENSION in capabilities.get("extensions", ()),
+    )
+
+
+UNKNOWN_CLIENT = Client.describe(revisions.UNKNOWN, b"{}", b"{}")
+GATEWAY_CLIENT = Client.describe(
+    revisions.LATEST_MODERN, codec.encode({"name": "eragate", "version": __version__}), b"{}"
+)
+
+
+class Conversation:
+    """Calls that belong together, and so get one backend session of their own.
+
+    Whoever begins a conversation ends it. With a `sink`, its client hears all that the server
+    says outside a call. A `pinned` one holds state that its owner promised to keep: its session
+    is never evicted, and the conversation ends if the session is lost.
+    """
+
+    __slots__ = ("_endings", "ended", "id", "pinned", "sink")
+
+    def __init__(self, sink: Sink | None = None, *, pinned: bool = False) -> None:
+        self.id = secrets.token_hex(12)
+        self.sink = sink
+        self.pinned = pinned
+        self.ended = False
+        self._endings: dict[object, Callable[[], None]] = {}
+
+    def on_end(self, owner: object, ending: Callable[[], None]) -> None:
+        """Sets what `owner` does when the conversation ends."""
+        self._endings[owner] = ending
+
+    def end(self) -> None:
+        self.ended = True
+        while self._endings:
+            self._endings.popitem()[1]()
+
+
+class Caller(msgspec.Struct, frozen=True):
+    identity: Identity
+    client: Client
+    log_level: str | None = None
+    conversation: Conversation | None = None
+
+    @property
+    def audience(self) -> str:
+        """Who shares this caller's change notifications."""
+        return self.conversation.id if self.conversation else self.identity.key
+
+    @property
+    def view(self) -> tuple[str, str, str]:
+        """All that can make a server show this caller something else than it shows another."""
+        conversation = self.conversation.id if self.conversation else ""
+        return self.identity.cache_key, self.client.capabilities_key, conversation
+
+
+GATEWAY_CALLER = Caller(ANONYMOUS, GATEWAY_CLIENT)

@@ -1,0 +1,58 @@
+"""What a backend tells or asks the client before its result."""
+
+import asyncio
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from gateway.protocol.codec import Fields
+from gateway.protocol.errors import MethodNotFound, RpcError
+
+
+@dataclass(slots=True)
+class Notification:
+    method: str
+    params: Fields
+
+
+@dataclass(slots=True, eq=False)
+class Ask:
+    """A question. The frontend resolves or fails `answer`; the backend cancels it to withdraw the question."""
+
+    method: str
+    params: Fields
+    answer: asyncio.Future[Fields] = field(default_factory=asyncio.Future)
+
+    def refuse(self, error: RpcError) -> None:
+        if not self.answer.done():
+            self.answer.set_exception(error)
+
+
+@dataclass(slots=True)
+class TaskUpdate:
+    """The server runs the call as a task, which the backend follows to its end."""
+
+    message: str | None = None
+    ttl_ms: int | None = None
+    poll_ms: int | None = None
+
+
+Event = Notification | Ask | TaskUpdate
+
+
+class Sink(Protocol):
+    """Where events go."""
+
+    def emit(self, event: Event) -> None:
+        """Never blocks, so that one slow client cannot stall a channel that others share."""
+
+    async def drained(self) -> None:
+        """Waits for the client to catch up. A backend with a channel per call uses it as back-pressure."""
+
+
+class _Nobody(Sink):
+    def emit(self, event: Event) -> None:
+        if isinstance(event, Ask):
+            event.refuse(MethodNotFound(f"No client can be asked {event.method} during this request"))
+
+
+NOBODY: Sink = _Nobody()

@@ -1,0 +1,130 @@
+"""Caches discovery, lists and reads for as long, and as widely, as their results allow."""
+
+import itertools
+import time
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from cachetools import TLRUCache, TTLCache
+
+from gateway.concurrency import Shared
+from gateway.exchange import NOBODY, Ask, Call, Event, Handler, Result, Sink
+from gateway.protocol import codec, names
+from gateway.protocol.errors import BackendFailure, Denied
+from gateway.telemetry import metrics
+
+RELAYED_TOKEN_TTL = 60.0
+"""Only the backend can say whether a relayed token is still good, so it is asked at least this often."""
+_LAST_GOOD_TTL = 3600.0
+_ENTRY_OVERHEAD = 1024
+_generations = itertools.count()
+
+
+@dataclass(slots=True)
+class _Entry:
+    result: Result
+    backend_version: str
+    generation: int
+    keep_until: float
+    size: int
+
+
+class Memory(TLRUCache[Hashable, _Entry]):
+    """The entries of all backends, bounded in bytes together."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__(size, lambda _, entry, __: entry.keep_until, getsizeof=lambda entry: entry.size)
+
+
+class Cache:
+    def __init__(self, name: str, memory: Memory, inner: Handler) -> None:
+        self.memory = memory
+        self._name = name
+        self._next = inner
+        self._fetches: Shared[_Entry] = Shared()
+        self._generation = dict.fromkeys(names.CACHEABLE, next(_generations))
+        self._purged: TTLCache[str, int] = TTLCache(100_000, RELAYED_TOKEN_TTL)
+        """For each token that the backend refused lately: a number that moves it to new, empty keys."""
+        self._count = {r: metrics.CACHE.labels(name, r) for r in ("hit", "miss", "shared", "stale")}
+
+    def invalidate(self, notification: str) -> None:
+        """Outdates entries, and fetches under way, without a search for them."""
+        for method in names.OUTDATES[notification]:
+            self._generation[method] = next(_generations)
+
+    async def call(self, call: Call) -> Result:
+        try:
+            if call.method not in names.CACHEABLE or "inputResponses" in call.params or "requestState" in call.params:
+                return await self._next.call(call)
+            return await self._look_up(call)
+        except Denied as refusal:
+            if refusal.status == 401:
+                self._purged[call.caller.identity.cache_key] = next(_generations)
+            raise
+
+    async def _look_up(self, call: Call) -> Result:
+        caller = call.caller
+        subject = self, call.method, codec.digest(call.params) if call.params else ""
+        private_key: Hashable = subject, caller.view
+        public_key: Hashable = subject, caller.client.capabilities_key
+        if _has_relayed_token(call):  # what was fetched with it stays with it
+            private_key, public_key = (private_key, self._purged.get(caller.identity.cache_key)), None
+        entry = self.memory.get(private_key) or self.memory.get(public_key)
+        generation = self._generation[call.method]
+        if entry and entry.generation == generation and not call.fresh and entry.result.fresh_until > time.monotonic():
+            return self._serve(call, entry, "hit")
+        flight = private_key, generation
+        call.served.cache = outcome = "shared" if flight in self._fetches else "miss"
+        try:
+            # A read may ask questions or report progress, and then its fetch is this client's alone.
+            if call.method in names.MAY_ASK and (caller.client.can_be_asked or call.meta or caller.log_level):
+                fetched = await self._fetch(call, generation, private_key, public_key)
+            else:
+                quiet = call.but(sink=NOBODY)
+                fetched = await self._fetches.run(flight, lambda: self._fetch(quiet, generation, private_key, public_key))
+        except BackendFailure:
+            if entry is None or call.fresh or call.method == names.READ_RESOURCE:
+                raise
+            self._serve(call, entry, "stale")
+            return entry.result.derived("stale", lambda: Result(entry.result.fields, server_info=entry.result.server_info))
+        return self._serve(call, fetched, outcome)
+
+    def _serve(self, call: Call, entry: _Entry, outcome: str) -> Result:
+        self._count[outcome].inc()
+        call.served.cache, call.served.backend_version = outcome, entry.backend_version
+        return entry.result
+
+    async def _fetch(self, call: Call, generation: int, private_key: Hashable, public_key: Hashable) -> _Entry:
+        watched = _Watched(call.sink)
+        result = await self._next.call(call.but(sink=watched))
+        now = time.monotonic()
+        is_read = call.method == names.READ_RESOURCE
+        keep_until = result.fresh_until if is_read else max(result.fresh_until, now) + _LAST_GOOD_TTL
+        if _has_relayed_token(call):
+            keep_until = min(keep_until, now + RELAYED_TOKEN_TTL)
+            result.fresh_until, result.public = min(result.fresh_until, keep_until), False
+        if watched.asked or result.kind != "complete":
+            result.fresh_until, result.public, keep_until = 0, False, 0
+        if generation != self._generation[call.method]:
+            result.fresh_until = 0
+        entry = _Entry(result, call.served.backend_version, generation, keep_until, result.size() + _ENTRY_OVERHEAD)
+        self.memory.pop(private_key, None)
+        if keep_until > now and entry.size <= self.memory.maxsize:
+            self.memory[public_key if result.public else private_key] = entry
+        return entry
+
+
+def _has_relayed_token(call: Call) -> bool:
+    return "authorization" in call.caller.identity.headers
+
+
+class _Watched(Sink):
+    """Notes whether a fetch asked the client anything, for then its result is that client's own."""
+
+    def __init__(self, sink: Sink) -> None:
+        self._sink = sink
+        self.asked = False
+
+    def emit(self, event: Event) -> None:
+        self.asked |= isinstance(event, Ask) and self._sink is not NOBODY
+        self._sink.emit(event)

@@ -1,0 +1,1 @@
+"""What the revisions of MCP say, as data and pure functions. No I/O."""

@@ -1,0 +1,45 @@
+"""A subscription filter as a set of topics, so that filters can be joined and compared."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from gateway.protocol import codec, names
+from gateway.protocol.codec import Fields
+from gateway.protocol.errors import InvalidParams
+
+
+class Topic(NamedTuple):
+    notification: str
+    uri: str = ""
+
+
+_FLAGS = {
+    "toolsListChanged": Topic(names.TOOLS_CHANGED),
+    "promptsListChanged": Topic(names.PROMPTS_CHANGED),
+    "resourcesListChanged": Topic(names.RESOURCES_CHANGED),
+}
+LIST_TOPICS = frozenset(_FLAGS.values())
+FILTER_KEYS = frozenset({*_FLAGS, "resourceSubscriptions"})
+
+
+def of_resource(uri: str) -> Topic:
+    return Topic(names.RESOURCE_UPDATED, uri)
+
+
+def from_params(params: Fields) -> frozenset[Topic]:
+    """The topics of a `subscriptions/listen` request or of its acknowledgement."""
+    wanted = codec.load(params["notifications"]) if "notifications" in params else None
+    if not isinstance(wanted, dict):
+        raise InvalidParams("'notifications' must be an object")
+    uris = wanted.get("resourceSubscriptions") or []
+    if not isinstance(uris, list) or not all(isinstance(uri, str) for uri in uris):
+        raise InvalidParams("'resourceSubscriptions' must be a list of URIs")
+    return frozenset([*(topic for flag, topic in _FLAGS.items() if wanted.get(flag)), *map(of_resource, uris)])
+
+
+def to_params(topics: Iterable[Topic]) -> Fields:
+    chosen = set(topics)
+    wanted: dict[str, Any] = {flag: True for flag, topic in _FLAGS.items() if topic in chosen}
+    if uris := sorted(topic.uri for topic in chosen - LIST_TOPICS):
+        wanted["resourceSubscriptions"] = uris
+    return {"notifications": codec.raw(wanted)}

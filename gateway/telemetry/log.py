@@ -1,0 +1,127 @@
+"""One line per event on standard error: JSON, or readable on a terminal.
+
+A thread does the writing, so a stalled log collector costs lines and never blocks a call.
+"""
+
+import atexit
+import contextlib
+import logging
+import re
+import sys
+import threading
+import time
+import traceback
+from collections import deque
+from datetime import UTC, datetime
+from typing import Any
+
+from gateway.protocol import codec
+
+_LEVELS = {"debug": 10, "info": 20, "warning": 30, "error": 40}
+_MAX_WAITING_LINES = 50_000
+_FLUSH_INTERVAL = 0.05
+_BARE_WORD = re.compile(r"[\w./:@+-]+", re.ASCII)
+
+
+def printable(text: str) -> str:
+    """Untrusted text with nothing left in it that a terminal would act on."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def _readable(line: dict[str, Any]) -> bytes:
+    words = [f"{line.pop('time'):%H:%M:%S}", line.pop("level").upper().ljust(7), line.pop("event")]
+    trace = line.pop("traceback", None)
+    for key, value in line.items():
+        bare = isinstance(value, str) and _BARE_WORD.fullmatch(value)
+        words.append(f"{key}={value if bare else printable(codec.encode(value).decode())}")
+    return "\n".join([" ".join(words), *map(printable, (trace or "").splitlines())]).encode()
+
+
+class _Writer:
+    def __init__(self) -> None:
+        self.threshold = _LEVELS["info"]
+        self.render = codec.encode
+        self._waiting: deque[bytes] = deque()
+        self._dropped = 0
+        self._wake = threading.Event()
+        self._writing = threading.Lock()
+        self._thread: threading.Thread | None = None
+
+    def add(self, line: dict[str, Any]) -> None:
+        if len(self._waiting) >= _MAX_WAITING_LINES:
+            self._dropped += 1
+            return
+        self._waiting.append(self.render(line))
+        if not self._wake.is_set():
+            self._wake.set()
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._run, name="log", daemon=True)
+                self._thread.start()
+                atexit.register(self._finish)
+
+    def _run(self) -> None:
+        while self._wake.wait():
+            self._wake.clear()
+            self._flush()
+            if self._dropped:
+                lines, self._dropped = self._dropped, 0
+                warning("log_lines_dropped", lines=lines)
+            time.sleep(_FLUSH_INTERVAL)
+
+    def _flush(self) -> None:
+        # Unbuffered and in whole lines of at most a pipe's atomic write, so that workers never interleave.
+        with self._writing, contextlib.suppress(OSError), open(2, "wb", 0, closefd=False) as stream:
+            batch = bytearray()
+            while self._waiting or batch:
+                while self._waiting and (not batch or len(batch) + len(self._waiting[0]) < 4096):
+                    batch += self._waiting.popleft() + b"\n"
+                del batch[: stream.write(batch) or 0]
+
+    def _finish(self) -> None:
+        """Lets the thread write what is left, unless nobody reads it."""
+        deadline = time.monotonic() + 2
+        while (self._waiting or self._writing.locked()) and time.monotonic() < deadline:
+            time.sleep(0.005)
+
+
+_writer = _Writer()
+
+
+def configure(level: str, format: str) -> None:
+    _writer.threshold = _LEVELS[level]
+    readable = format == "text" or (format == "auto" and sys.stderr.isatty())
+    _writer.render = _readable if readable else codec.encode
+    logging.basicConfig(level=logging.WARNING, handlers=[_LibraryHandler()], force=True)
+
+
+def write(level: str, event: str, fields: dict[str, Any]) -> None:
+    if _LEVELS[level] >= _writer.threshold:
+        _writer.add({"time": datetime.now(UTC), "level": level, "event": event, **fields})
+
+
+def debug(event: str, **fields: Any) -> None:
+    write("debug", event, fields)
+
+
+def info(event: str, **fields: Any) -> None:
+    write("info", event, fields)
+
+
+def warning(event: str, **fields: Any) -> None:
+    write("warning", event, fields)
+
+
+def error(event: str, **fields: Any) -> None:
+    write("error", event, fields)
+
+
+def crash(cause: BaseException) -> None:
+    """Reports a bug in the gateway. The exception's text is left out, as it may quote a payload."""
+    error("crash", error=type(cause).__name__, traceback="".join(traceback.format_tb(cause.__traceback__)))
+
+
+class _LibraryHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # aiohttp's exceptions quote the header that they refuse, which may be a token.
+        cause = type(record.exc_info[1]).__name__ if record.exc_info else "none"
+        warning("library", logger=record.name, message=record.getMessage().partition("\n")[0], error=cause)

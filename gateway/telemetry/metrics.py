@@ -1,0 +1,80 @@
+"""Every metric that the gateway exports. No label takes a value that a client can choose freely."""
+
+import asyncio
+import re
+from collections.abc import Callable, Iterable
+
+import prometheus_client
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from gateway.protocol.revisions import REVISIONS
+
+prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
+REGISTRY = CollectorRegistry()
+prometheus_client.ProcessCollector(registry=REGISTRY)
+
+
+def _counter(name: str, meaning: str, *labels: str) -> Counter:
+    return Counter(f"eragate_{name}", meaning, labels, registry=REGISTRY)
+
+
+class Reading(Collector):
+    """A gauge that is read from its source at each scrape, and so cannot drift from it."""
+
+    def __init__(self, name: str, meaning: str, *labels: str) -> None:
+        self._name, self._meaning, self._labels = f"eragate_{name}", meaning, labels
+        self.source: Callable[[], Iterable[tuple[tuple[str, ...], float]]] = tuple
+        REGISTRY.register(self)
+
+    def collect(self) -> Iterable[Metric]:
+        family = GaugeMetricFamily(self._name, self._meaning, labels=self._labels)
+        for labels, value in self.source():
+            family.add_metric(labels, value)
+        return [family]
+
+
+REQUESTS = _counter(
+    "requests_total", "Requests from clients.", "client_version", "backend", "backend_version", "method", "outcome"
+)
+DURATION = Histogram(
+    "eragate_request_duration_seconds",
+    "Time from a request to its response.",
+    ("backend", "method"),
+    buckets=(0.001, 0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 120, 600),
+    registry=REGISTRY,
+)
+CLIENT_REQUESTS = _counter("client_requests_total", "Requests by client name.", "client", "client_version")
+NEGOTIATIONS = _counter("negotiations_total", "Version negotiations.", "side", "asked", "agreed")
+ROUNDS = _counter("mrtr_rounds_total", "Steps of calls that ask a stateless client.", "backend", "event")
+CACHE = _counter("cache_requests_total", "Cache lookups.", "backend", "result")
+SESSIONS_OPENED = _counter("backend_sessions_opened_total", "Backend sessions opened.", "backend")
+SESSIONS_CLOSED = _counter("backend_sessions_closed_total", "Backend sessions closed.", "backend", "reason")
+FORWARDS = _counter("forwards_total", "Requests passed to the process that owns their state.", "outcome")
+RELOADS = _counter("reloads_total", "Reloads of the configuration.", "outcome")
+STORE_OPERATIONS = _counter("store_operations_total", "Operations on the store.", "outcome")
+CACHE_SIZE = Reading("cache_bytes", "Size of the cache.")
+BACKEND_SESSIONS = Reading("backend_sessions", "Backend sessions, and calls waiting for one.", "backend", "state")
+BACKEND_UP = Reading("backend_up", "Whether the backend could last be reached.", "backend")
+HELD = Reading("held", "What the gateway holds for its clients.", "kind")
+Gauge("eragate_asyncio_tasks", "Running asyncio tasks.", registry=REGISTRY).set_function(
+    lambda: len(asyncio.all_tasks())
+)
+
+
+def version_label(version: object) -> str:
+    return version if isinstance(version, str) and version in REVISIONS else "other"
+
+
+class BoundedLabel:
+    """Admits the first `limit` values, reduced to plain characters, and calls the rest "other"."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._admitted: dict[str, str] = {}
+
+    def __call__(self, value: str) -> str:
+        if value not in self._admitted and len(self._admitted) < self._limit:
+            self._admitted[value] = re.sub(r"[^\w .@/+-]", "_", value[:64], flags=re.ASCII)
+        return self._admitted.get(value, "other")

@@ -1,0 +1,98 @@
+"""The record of one request: one log line and one count, whichever way it ends."""
+
+import asyncio
+import functools
+import time
+from types import TracebackType
+from typing import Any, Self
+
+from prometheus_client import Counter, Histogram
+
+from gateway.exchange import Identity, Served
+from gateway.exchange.caller import UNKNOWN_CLIENT
+from gateway.protocol import names
+from gateway.protocol.errors import RpcError
+from gateway.telemetry import log, metrics
+
+_client_label = metrics.BoundedLabel(100)
+
+
+@functools.lru_cache(maxsize=4096)
+def _series(
+    client: str, client_version: str, backend: str, backend_version: str, method: str, outcome: str
+) -> tuple[Counter, Counter, Histogram]:
+    return (
+        metrics.REQUESTS.labels(client_version, backend, backend_version, method, outcome),
+        metrics.CLIENT_REQUESTS.labels(client, client_version),
+        metrics.DURATION.labels(backend, method),
+    )
+
+
+class Record:
+    """A context manager around the handling of a request. The frontend fills in what it learns."""
+
+    __slots__ = ("client", "identity", "method", "name", "outcome", "served", "started", "transport")
+
+    def __init__(self, method: str, transport: str, identity: Identity, backend: str) -> None:
+        self.method = method
+        self.transport = transport
+        self.identity = identity
+        self.client = UNKNOWN_CLIENT
+        self.served = Served(backend)
+        self.name: str | None = None
+        self.outcome = "ok"
+        self.started = time.perf_counter()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
+        self.finish(error)
+
+    def finish(self, error: BaseException | None) -> None:
+        if isinstance(error, RpcError):
+            self.outcome = error.outcome
+        elif error is not None:
+            self.outcome = "cancelled" if isinstance(error, asyncio.CancelledError) else "crash"
+        if self.outcome == "forwarded":  # the owner records it
+            return
+        seconds = time.perf_counter() - self.started
+        client, served = self.client, self.served
+        requests, client_requests, duration = _series(
+            _client_label(client.name),
+            client.revision.name,
+            served.backend,
+            served.backend_version,
+            self.method if self.method in names.KNOWN_METHODS else "other",
+            self.outcome,
+        )
+        requests.inc()
+        client_requests.inc()
+        if self.method != names.LISTEN:
+            duration.observe(seconds)
+        log.write("info", "request", self._line(seconds, error))
+
+    def _line(self, seconds: float, error: BaseException | None) -> dict[str, Any]:
+        client, served = self.client, self.served
+        line: dict[str, Any] = {
+            "method": self.method[:100],
+            "outcome": self.outcome,
+            "ms": round(seconds * 1000, 2),
+            "version": client.revision.name,
+            "client": client.name,
+            "client_release": client.version,
+            "capabilities": client.capability_names,
+            "transport": self.transport,
+            "caller": self.identity.name,
+            "backend": served.backend,
+            "backend_version": served.backend_version,
+        }
+        if self.name and names.NAMED_BY[self.method] == "name":  # a URI or a task id may hold a secret
+            line["name"] = self.name[:200]
+        if served.cache:
+            line["cache"] = served.cache
+        if isinstance(error, RpcError):
+            line["code"] = error.code
+            if type(error) is not RpcError:  # a server's own message may quote the arguments
+                line["error"] = error.message[:500]
+        return line
