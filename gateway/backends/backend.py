@@ -47,7 +47,9 @@ class Backend:
             await self.health.admit(lambda: self._attempt(Call(names.DISCOVER, {}, call.caller)))
         patterns = self.server.settings.safe_to_repeat
         if patterns and call.method == names.CALL_TOOL:
-            call.served.repeatable = any(fnmatch.fnmatchcase(call.name or "", pattern) for pattern in patterns)
+            call.served.repeatable = any(
+                fnmatch.fnmatchcase(call.name or "", pattern) for pattern in patterns
+            )
         try:
             return await self._attempt(call)
         except Interrupted:

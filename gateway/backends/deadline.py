@@ -14,7 +14,17 @@ from gateway.protocol.errors import TimedOut
 class Deadline:
     """Raises TimedOut from the block that it guards. A sign of life costs no timer, only an assignment."""
 
-    __slots__ = ("_end", "_expired", "_heard", "_pauses", "_server", "_setting", "_silence", "_task", "_timer")
+    __slots__ = (
+        "_end",
+        "_expired",
+        "_heard",
+        "_pauses",
+        "_server",
+        "_setting",
+        "_silence",
+        "_task",
+        "_timer",
+    )
 
     def __init__(self, server: Server, setting: str = "timeout") -> None:
         self._server = server

@@ -18,5 +18,7 @@ def poll_interval(server: Server, suggested: codec.Raw | None) -> float:
 
 def task_update(task: Fields, ttl_field: str, poll_field: str) -> TaskUpdate:
     return TaskUpdate(
-        codec.text(task.get("statusMessage")), milliseconds(task.get(ttl_field)), milliseconds(task.get(poll_field))
+        codec.text(task.get("statusMessage")),
+        milliseconds(task.get(ttl_field)),
+        milliseconds(task.get(poll_field)),
     )

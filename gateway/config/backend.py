@@ -61,7 +61,9 @@ class BackendSettings(Section):
 
     url: HttpUrl | None = None
     command: Annotated[
-        list[str] | None, BeforeValidator(lambda v: shlex.split(v) if isinstance(v, str) else v), Field(min_length=1)
+        list[str] | None,
+        BeforeValidator(lambda v: shlex.split(v) if isinstance(v, str) else v),
+        Field(min_length=1),
     ] = None
     env: dict[str, str] = {}
     cwd: ExistingPath | None = None

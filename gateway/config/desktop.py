@@ -19,7 +19,9 @@ def translate(document: Document, known_settings: set[str]) -> None:
         return
     servers = document.data[section]
     if "backends" in document.data or not isinstance(servers, dict):
-        raise DocumentError(document.line_of((section,)), f"'{section}' must be a mapping, in place of 'backends'")
+        raise DocumentError(
+            document.line_of((section,)), f"'{section}' must be a mapping, in place of 'backends'"
+        )
     backends = {}
     for title, server in servers.items():
         name = _slug(title)

@@ -77,7 +77,9 @@ def _convert(node: yaml.Node, location: Location, lines: dict[Location, int]) ->
         if not isinstance(key, str):
             raise DocumentError(key_line, 'a key must be text; put quotes around a "${NAME}"')
         if key in own:
-            raise DocumentError(key_line, f"'{key}' is given twice; it is also on line {lines[*location, key]}")
+            raise DocumentError(
+                key_line, f"'{key}' is given twice; it is also on line {lines[*location, key]}"
+            )
         lines[*location, key] = key_line
         converted = _convert(value, (*location, key), lines)
         if key != "<<":

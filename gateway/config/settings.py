@@ -106,7 +106,9 @@ class Settings(Section):
     drain_delay: Duration = 0
     drain_timeout: Duration = 25
     log: LogSettings = Field(default_factory=LogSettings)
-    backends: Annotated[dict[Annotated[str, AfterValidator(_backend_name)], BackendSettings], Field(min_length=1)]
+    backends: Annotated[
+        dict[Annotated[str, AfterValidator(_backend_name)], BackendSettings], Field(min_length=1)
+    ]
     limits: Limits = Field(default_factory=Limits)
 
     @field_validator("store")

@@ -54,7 +54,11 @@ class Cache:
 
     async def call(self, call: Call) -> Result:
         try:
-            if call.method not in names.CACHEABLE or "inputResponses" in call.params or "requestState" in call.params:
+            if (
+                call.method not in names.CACHEABLE
+                or "inputResponses" in call.params
+                or "requestState" in call.params
+            ):
                 return await self._next.call(call)
             return await self._look_up(call)
         except Denied as refusal:
@@ -71,7 +75,12 @@ class Cache:
             private_key, public_key = (private_key, self._purged.get(caller.identity.cache_key)), None
         entry = self.memory.get(private_key) or self.memory.get(public_key)
         generation = self._generation[call.method]
-        if entry and entry.generation == generation and not call.fresh and entry.result.fresh_until > time.monotonic():
+        if (
+            entry
+            and entry.generation == generation
+            and not call.fresh
+            and entry.result.fresh_until > time.monotonic()
+        ):
             return self._serve(call, entry, "hit")
         flight = private_key, generation
         call.served.cache = outcome = "shared" if flight in self._fetches else "miss"
@@ -81,12 +90,16 @@ class Cache:
                 fetched = await self._fetch(call, generation, private_key, public_key)
             else:
                 quiet = call.but(sink=NOBODY)
-                fetched = await self._fetches.run(flight, lambda: self._fetch(quiet, generation, private_key, public_key))
+                fetched = await self._fetches.run(
+                    flight, lambda: self._fetch(quiet, generation, private_key, public_key)
+                )
         except BackendFailure:
             if entry is None or call.fresh or call.method == names.READ_RESOURCE:
                 raise
             self._serve(call, entry, "stale")
-            return entry.result.derived("stale", lambda: Result(entry.result.fields, server_info=entry.result.server_info))
+            return entry.result.derived(
+                "stale", lambda: Result(entry.result.fields, server_info=entry.result.server_info)
+            )
         return self._serve(call, fetched, outcome)
 
     def _serve(self, call: Call, entry: _Entry, outcome: str) -> Result:
@@ -94,7 +107,9 @@ class Cache:
         call.served.cache, call.served.backend_version = outcome, entry.backend_version
         return entry.result
 
-    async def _fetch(self, call: Call, generation: int, private_key: Hashable, public_key: Hashable) -> _Entry:
+    async def _fetch(
+        self, call: Call, generation: int, private_key: Hashable, public_key: Hashable
+    ) -> _Entry:
         watched = _Watched(call.sink)
         result = await self._next.call(call.but(sink=watched))
         now = time.monotonic()
@@ -107,7 +122,9 @@ class Cache:
             result.fresh_until, result.public, keep_until = 0, False, 0
         if generation != self._generation[call.method]:
             result.fresh_until = 0
-        entry = _Entry(result, call.served.backend_version, generation, keep_until, result.size() + _ENTRY_OVERHEAD)
+        entry = _Entry(
+            result, call.served.backend_version, generation, keep_until, result.size() + _ENTRY_OVERHEAD
+        )
         self.memory.pop(private_key, None)
         if keep_until > now and entry.size <= self.memory.maxsize:
             self.memory[public_key if result.public else private_key] = entry

@@ -53,7 +53,9 @@ class Definitions:
 
     def _checked(self, call: Call) -> Awaitable[Result]:
         if call.param_headers is not None and call.served.tool.mirrors:
-            headers.check_arguments(call.served.tool.mirrors, call.params.get("arguments"), call.param_headers)
+            headers.check_arguments(
+                call.served.tool.mirrors, call.params.get("arguments"), call.param_headers
+            )
         return self._next.call(call)
 
     async def _fetch(self, call: Call, fresh: bool) -> _Index:
@@ -89,7 +91,9 @@ def _read_index(tools: codec.Raw) -> _Index:
         with contextlib.suppress(ValueError):  # clients drop such a tool, or ignore its annotations
             mirrors = headers.mirrors_of(tool.get("inputSchema"))
         execution = tool.get("execution")
-        support = str(execution.get("taskSupport", "forbidden")) if isinstance(execution, dict) else "forbidden"
+        support = (
+            str(execution.get("taskSupport", "forbidden")) if isinstance(execution, dict) else "forbidden"
+        )
         facts = ToolFacts(mirrors, support, results.needs_wrapping(tool.get("outputSchema")))
         if facts != PLAIN_TOOL:
             index[str(tool.get("name"))] = facts

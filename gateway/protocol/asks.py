@@ -25,18 +25,28 @@ def refusal(method: str, params: Fields, capabilities: dict[str, Any], revision:
     """Why this client cannot be asked this, if it cannot."""
     capability = CAPABILITY_FOR.get(method)
     if capability is None:
-        return MethodNotFound(f"A {revision.name} client cannot be sent {method}") if revision.stateless else None
+        return (
+            MethodNotFound(f"A {revision.name} client cannot be sent {method}")
+            if revision.stateless
+            else None
+        )
     declared = capabilities.get(capability)
     if method == names.ELICIT and _is_url_mode(params):
-        return None if can_visit_urls(capabilities, revision) else MissingCapability({capability: {"url": {}}})
+        return (
+            None if can_visit_urls(capabilities, revision) else MissingCapability({capability: {"url": {}}})
+        )
     if not isinstance(declared, dict):
         return MissingCapability({capability: {}})
     if method == names.ELICIT and "url" in declared and "form" not in declared:
         return MissingCapability({capability: {"form": {}}})
     if method == names.SAMPLE and "tools" in params and "tools" not in declared:
         return MissingCapability({capability: {"tools": {}}})
-    if method == names.SAMPLE and not revision.audio and any(
-        isinstance(block, dict) and block.get("type") == "audio" for _, block in _sampling_blocks(params)
+    if (
+        method == names.SAMPLE
+        and not revision.audio
+        and any(
+            isinstance(block, dict) and block.get("type") == "audio" for _, block in _sampling_blocks(params)
+        )
     ):
         return InvalidParams(f"A {revision.name} client cannot be asked to sample audio")
     return None
@@ -140,7 +150,9 @@ def fit_answer(method: str, answer: Fields, revision: Revision) -> Fields:
         return {**answer, "content": blocks[0]}
     texts = [codec.text((codec.fields(block) or {}).get("text")) for block in blocks]
     if None in texts:
-        raise InvalidParams(f"A {revision.name} server takes one block of sampled content, or several of text")
+        raise InvalidParams(
+            f"A {revision.name} server takes one block of sampled content, or several of text"
+        )
     return {**answer, "content": codec.raw({"type": "text", "text": "\n".join(filter(None, texts))})}
 
 
@@ -165,5 +177,7 @@ def _sampling_blocks(params: Fields) -> list[tuple[dict[str, Any], Any]]:
         (message, block)
         for message in messages
         if isinstance(message, dict)
-        for block in (message["content"] if isinstance(message.get("content"), list) else [message.get("content")])
+        for block in (
+            message["content"] if isinstance(message.get("content"), list) else [message.get("content")]
+        )
     ]

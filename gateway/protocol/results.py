@@ -41,7 +41,9 @@ def fit_tool_result(result: Fields, revision: Revision, *, wrapped_output: bool)
 def fit_prompt(result: Fields, revision: Revision) -> Fields:
     if not _may_need_fitting(result.get("messages"), revision):
         return result
-    messages = [{**m, "content": _fit_block(m.get("content"), revision)} for m in _objects(result["messages"])]
+    messages = [
+        {**m, "content": _fit_block(m.get("content"), revision)} for m in _objects(result["messages"])
+    ]
     return {**result, "messages": codec.raw(messages)}
 
 

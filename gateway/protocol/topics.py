@@ -34,7 +34,9 @@ def from_params(params: Fields) -> frozenset[Topic]:
     uris = wanted.get("resourceSubscriptions") or []
     if not isinstance(uris, list) or not all(isinstance(uri, str) for uri in uris):
         raise InvalidParams("'resourceSubscriptions' must be a list of URIs")
-    return frozenset([*(topic for flag, topic in _FLAGS.items() if wanted.get(flag)), *map(of_resource, uris)])
+    return frozenset(
+        [*(topic for flag, topic in _FLAGS.items() if wanted.get(flag)), *map(of_resource, uris)]
+    )
 
 
 def to_params(topics: Iterable[Topic]) -> Fields:

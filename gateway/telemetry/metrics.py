@@ -36,7 +36,13 @@ class Reading(Collector):
 
 
 REQUESTS = _counter(
-    "requests_total", "Requests from clients.", "client_version", "backend", "backend_version", "method", "outcome"
+    "requests_total",
+    "Requests from clients.",
+    "client_version",
+    "backend",
+    "backend_version",
+    "method",
+    "outcome",
 )
 DURATION = Histogram(
     "eragate_request_duration_seconds",
@@ -55,7 +61,9 @@ FORWARDS = _counter("forwards_total", "Requests passed to the process that owns 
 RELOADS = _counter("reloads_total", "Reloads of the configuration.", "outcome")
 STORE_OPERATIONS = _counter("store_operations_total", "Operations on the store.", "outcome")
 CACHE_SIZE = Reading("cache_bytes", "Size of the cache.")
-BACKEND_SESSIONS = Reading("backend_sessions", "Backend sessions, and calls waiting for one.", "backend", "state")
+BACKEND_SESSIONS = Reading(
+    "backend_sessions", "Backend sessions, and calls waiting for one.", "backend", "state"
+)
 BACKEND_UP = Reading("backend_up", "Whether the backend could last be reached.", "backend")
 HELD = Reading("held", "What the gateway holds for its clients.", "kind")
 Gauge("eragate_asyncio_tasks", "Running asyncio tasks.", registry=REGISTRY).set_function(

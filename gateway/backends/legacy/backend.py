@@ -35,7 +35,9 @@ class LegacyBackend:
         self._server = server
         self._listeners = Listeners()
         self.handshake = Handshake(server, endpoint)
-        self.pool = Pool(server, self.handshake, lambda caller: Session(server, caller, self._listeners.announce))
+        self.pool = Pool(
+            server, self.handshake, lambda caller: Session(server, caller, self._listeners.announce)
+        )
         self.version = "unknown"
 
     async def call(self, call: Call) -> Result:
@@ -87,7 +89,9 @@ class LegacyBackend:
         if call.method in names.LISTS:
 
             async def page(params: Fields) -> Result:
-                return self._result(session, call, await session.request(job, call.method, _params(job, params)))
+                return self._result(
+                    session, call, await session.request(job, call.method, _params(job, params))
+                )
 
             return await whole_list(self._server, call, page)
         if call.method == names.DISCOVER:
@@ -183,7 +187,10 @@ def _discovery(session: Session) -> Fields:
                 capabilities[name] = {k: v for k, v in offer.items() if k not in ("listChanged", "subscribe")}
     if session.offers("tasks", "requests"):
         extensions = capabilities.get("extensions")
-        capabilities["extensions"] = {**(extensions if isinstance(extensions, dict) else {}), names.TASKS_EXTENSION: {}}
+        capabilities["extensions"] = {
+            **(extensions if isinstance(extensions, dict) else {}),
+            names.TASKS_EXTENSION: {},
+        }
     rest = codec.without(session.greeting, "protocolVersion", "serverInfo")
     return {key: value for key, value in rest.items() if value != codec.NULL} | {
         "capabilities": codec.raw(capabilities)

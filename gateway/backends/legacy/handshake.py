@@ -13,7 +13,14 @@ from gateway.backends.transports.stdio import Stdio
 from gateway.exchange import Call, Caller
 from gateway.exchange.caller import GATEWAY_CLIENT
 from gateway.protocol import codec, jsonrpc, names, revisions
-from gateway.protocol.errors import BackendFailure, CredentialsRefused, Rejected, RpcError, TimedOut, Unreachable
+from gateway.protocol.errors import (
+    BackendFailure,
+    CredentialsRefused,
+    Rejected,
+    RpcError,
+    TimedOut,
+    Unreachable,
+)
 from gateway.telemetry import metrics
 
 
@@ -54,7 +61,13 @@ class Handshake:
         try:
             return await self._greet(session, job, uses_sse)
         except Rejected as first:
-            if self._server.settings.transport != "auto" or first.backend_status not in (400, 404, 405, 406, 415):
+            if self._server.settings.transport != "auto" or first.backend_status not in (
+                400,
+                404,
+                405,
+                406,
+                415,
+            ):
                 raise
             try:
                 greeting = await self._greet(session, job, not uses_sse)
@@ -114,7 +127,10 @@ class Handshake:
             raise BackendFailure("it ended the session at once")
         session.capabilities = codec.from_fields(codec.fields(greeting.get("capabilities")) or {})
         described = codec.from_fields(codec.fields(greeting.get("serverInfo")) or {})
-        named = {"name": described.get("name") or self._server.name, "version": described.get("version") or ""}
+        named = {
+            "name": described.get("name") or self._server.name,
+            "version": described.get("version") or "",
+        }
         session.server_info = codec.raw(described | {key: str(value) for key, value in named.items()})
         session.greeting = greeting
 
@@ -129,7 +145,9 @@ async def ping(session: Session, job: Job) -> None:
 
 def _is_servers_fault(error: RpcError) -> bool:
     """As opposed to a refusal of this one caller, which must not count against the server."""
-    return type(error) is RpcError or (isinstance(error, BackendFailure) and not isinstance(error, CredentialsRefused))
+    return type(error) is RpcError or (
+        isinstance(error, BackendFailure) and not isinstance(error, CredentialsRefused)
+    )
 
 
 def _may_be_about_the_version(error: RpcError) -> bool:

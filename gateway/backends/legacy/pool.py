@@ -42,7 +42,9 @@ _Waiter = tuple[Caller, asyncio.Future[Slot]]
 
 
 class Pool:
-    def __init__(self, server: Server, handshake: Handshake, new_session: Callable[[Caller], Session]) -> None:
+    def __init__(
+        self, server: Server, handshake: Handshake, new_session: Callable[[Caller], Session]
+    ) -> None:
         self._server = server
         self._handshake = handshake
         self._new_session = new_session

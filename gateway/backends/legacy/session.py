@@ -65,7 +65,9 @@ class Session(Connection):
         roots = self.server.settings.roots
         if method == "ping":
             self._respond(message.id, {}, job)
-        elif method == names.LIST_ROOTS and roots and not (sink and "roots" in self.caller.client.capabilities):
+        elif (
+            method == names.LIST_ROOTS and roots and not (sink and "roots" in self.caller.client.capabilities)
+        ):
             self._respond(message.id, {"roots": [{"uri": uri} for uri in roots]}, job)
         elif sink is None:
             self._respond(message.id, MethodNotFound(f"No client can be asked {method} outside a call"), job)
@@ -99,7 +101,9 @@ class Session(Connection):
         ask.answer.add_done_callback(answered)
 
     def _respond(self, id: codec.Raw, reply: dict[str, Any] | RpcError, job: Job | None) -> None:
-        body = jsonrpc.error_response(id, reply) if isinstance(reply, RpcError) else jsonrpc.response(id, reply)
+        body = (
+            jsonrpc.error_response(id, reply) if isinstance(reply, RpcError) else jsonrpc.response(id, reply)
+        )
         self.send_later(body, job.call.caller if job else self.caller, job)
 
     def on_notification(self, notification: Notification, origin: Job | None) -> None:

@@ -35,7 +35,9 @@ async def run_as_task(session: Session, job: Job, params: dict[str, Any]) -> Fie
         return results.without_meta(await session.request(job, "tasks/result", reference), names.RELATED_TASK)
     except asyncio.CancelledError:
         if session.offers("tasks", "cancel"):
-            session.send_later(jsonrpc.request(next(session.numbers), "tasks/cancel", reference), job.call.caller)
+            session.send_later(
+                jsonrpc.request(next(session.numbers), "tasks/cancel", reference), job.call.caller
+            )
         raise
     except (Rejected, Unreachable):
         raise BackendFailure(f"{session.server} lost the task; its outcome is unknown") from None

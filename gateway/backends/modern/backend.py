@@ -14,7 +14,7 @@ from gateway.concurrency import Shared, Tasks
 from gateway.exchange import Call, Caller, Notification, Result
 from gateway.protocol import codec, errors, headers, names, topics
 from gateway.protocol.codec import Fields
-from gateway.protocol.errors import BackendFailure, RpcError, SessionRefused, Unreachable
+from gateway.protocol.errors import RpcError, SessionRefused, Unreachable
 from gateway.telemetry import log
 
 _COMPLETE = codec.raw("complete")
@@ -57,7 +57,9 @@ class ModernBackend:
                 with Job(channel, Call(names.DISCOVER, {}, caller), patience) as job:
                     found = await channel.exchange(job, names.DISCOVER, {}, with_tasks=False)
             except RpcError as error:
-                if isinstance(error, Unreachable | errors.Denied | errors.LimitReached | errors.CredentialsRefused):
+                if isinstance(
+                    error, Unreachable | errors.Denied | errors.LimitReached | errors.CredentialsRefused
+                ):
                     raise
                 if error.code == errors.UNSUPPORTED_VERSION and _lists_version(error.detail("supported")):
                     continue
@@ -73,7 +75,9 @@ class ModernBackend:
         channel = await self._connected()
         with Job(channel, call) as job:
             if call.method in names.LISTS:
-                result = await whole_list(self._server, call, lambda params: self._request(channel, job, params))
+                result = await whole_list(
+                    self._server, call, lambda params: self._request(channel, job, params)
+                )
                 return self._without_invalid_tools(result) if self._endpoint else result
             if call.is_notification:
                 await channel.notify(job)
@@ -89,14 +93,20 @@ class ModernBackend:
         except RpcError as error:
             if isinstance(error, SessionRefused):  # the process ended before the request was sent
                 raise Unreachable(f"{self._server} has just exited") from None
-            if error.code == errors.INVALID_PARAMS and call.method == names.READ_RESOURCE and error.detail("uri"):
+            if (
+                error.code == errors.INVALID_PARAMS
+                and call.method == names.READ_RESOURCE
+                and error.detail("uri")
+            ):
                 error.code = errors.RESOURCE_NOT_FOUND
             if not _wants_only_tasks(error) or call.method != names.CALL_TOOL:
                 raise
             fields = await channel.exchange(job, call.method, params, with_tasks=True)
         result = self._result(fields)
         if result.kind == "task" and not call.caller.client.polls_tasks:
-            return Result(codec.without(await tasks.follow(channel, job, fields, self._background), "resultType"))
+            return Result(
+                codec.without(await tasks.follow(channel, job, fields, self._background), "resultType")
+            )
         return result
 
     def _result(self, fields: Fields) -> Result:

@@ -26,14 +26,18 @@ class Channel(Connection):
         """It has answered as a modern server."""
         self._logs_unsafe_until = 0.0
 
-    async def exchange(self, job: Job, method: str, params: dict[str, Any], *, with_tasks: bool) -> codec.Fields:
+    async def exchange(
+        self, job: Job, method: str, params: dict[str, Any], *, with_tasks: bool
+    ) -> codec.Fields:
         own = method == job.call.method
         meta = {**(job.meta() if own else {}), **_introduction(job.call.caller, with_tasks)}
         return await self.request(job, method, {**params, "_meta": meta}, self._headers(job, method))
 
     async def notify(self, job: Job) -> None:
         call = job.call
-        body = jsonrpc.notification(call.method, {**call.params, "_meta": call.meta} if call.meta else call.params)
+        body = jsonrpc.notification(
+            call.method, {**call.params, "_meta": call.meta} if call.meta else call.params
+        )
         await self.transport.send(body, call.caller, self._headers(job, call.method), None)
 
     def _headers(self, job: Job, method: str) -> dict[str, str]:

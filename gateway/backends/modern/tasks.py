@@ -44,12 +44,16 @@ async def _poll_to_the_end(channel: Channel, job: Job, task: Fields) -> Fields:
         if status == "failed" and "error" in task:
             raise RpcError.from_json(codec.load(task["error"]))
         if status not in ("working", "input_required"):
-            raise RpcError(f"The task ended as {status}: {codec.text(task.get('statusMessage')) or 'no result'}")
+            raise RpcError(
+                f"The task ended as {status}: {codec.text(task.get('statusMessage')) or 'no result'}"
+            )
         if requests := codec.without(codec.fields(task.get("inputRequests")) or {}, *answered):
             with job.paused():
                 answers = await ask_all(job.call, requests)
             with contextlib.suppress(Unreachable):  # then the questions are asked again
-                await channel.exchange(job, "tasks/update", {**reference, "inputResponses": answers}, with_tasks=True)
+                await channel.exchange(
+                    job, "tasks/update", {**reference, "inputResponses": answers}, with_tasks=True
+                )
                 answered.update(answers)
 
 

@@ -42,7 +42,9 @@ class Transport(Protocol):
 
     async def open(self) -> None: ...
 
-    async def send(self, body: bytes, caller: Caller, headers: Mapping[str, str], pending: Pending | None) -> None:
+    async def send(
+        self, body: bytes, caller: Caller, headers: Mapping[str, str], pending: Pending | None
+    ) -> None:
         """Sends one message. May return before or after the response is received."""
 
     def begin_session(self, version: str) -> None:

@@ -74,7 +74,12 @@ class Endpoint:
         return self._http
 
     async def request(
-        self, method: str, caller: Caller, headers: Mapping[str, str], body: bytes | None = None, url: URL | None = None
+        self,
+        method: str,
+        caller: Caller,
+        headers: Mapping[str, str],
+        body: bytes | None = None,
+        url: URL | None = None,
     ) -> aiohttp.ClientResponse:
         """The response, of any status but a redirect. Headers are built from nothing, by allow-list."""
         headers = {**self._fixed, **headers}
@@ -133,7 +138,12 @@ class Endpoint:
         return base.join(target.relative())
 
     async def failure(
-        self, response: aiohttp.ClientResponse, caller: Caller, *, request_id: bytes = b"", in_session: bool = False
+        self,
+        response: aiohttp.ClientResponse,
+        caller: Caller,
+        *,
+        request_id: bytes = b"",
+        in_session: bool = False,
     ) -> RpcError:
         """What a response that is not 2xx means."""
         status, challenge = response.status, response.headers.get("WWW-Authenticate")
@@ -145,8 +155,12 @@ class Endpoint:
         if status in (401, 403) or (challenge and status < 500):
             if caller.identity.relayed and self._relays_credentials:
                 headers = {"WWW-Authenticate": challenge} if challenge else None
-                return Denied(f"{self.server} refused the request (HTTP {status})", status=status, headers=headers)
-            return CredentialsRefused(f"{self.server} refused the gateway's credentials or host name (HTTP {status})")
+                return Denied(
+                    f"{self.server} refused the request (HTTP {status})", status=status, headers=headers
+                )
+            return CredentialsRefused(
+                f"{self.server} refused the gateway's credentials or host name (HTTP {status})"
+            )
         if status == 429:
             wait = response.headers.get("Retry-After", "")
             seconds = int(wait) if wait.isdecimal() and len(wait) < 9 else 1

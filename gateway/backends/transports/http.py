@@ -44,7 +44,9 @@ class StreamableHttp(Transport):
             self._session_headers[mcp_headers.SESSION] = self._issued_session
         self.tells_calls_apart = not self._issued_session
 
-    async def send(self, body: bytes, caller: Caller, headers: Mapping[str, str], pending: Pending | None) -> None:
+    async def send(
+        self, body: bytes, caller: Caller, headers: Mapping[str, str], pending: Pending | None
+    ) -> None:
         response = await self._endpoint.request(
             "POST", caller, {**POST_HEADERS, **self._session_headers, **headers}, body
         )
@@ -63,7 +65,9 @@ class StreamableHttp(Transport):
         if not pending.reply.done():
             raise self._server.interrupted(f"ended its response (HTTP {response.status})")
 
-    async def _failure(self, response: aiohttp.ClientResponse, caller: Caller, pending: Pending | None) -> RpcError:
+    async def _failure(
+        self, response: aiohttp.ClientResponse, caller: Caller, pending: Pending | None
+    ) -> RpcError:
         in_session = mcp_headers.SESSION in self._session_headers
         request_id = pending.id if pending else b""
         return await self._endpoint.failure(response, caller, request_id=request_id, in_session=in_session)

@@ -26,7 +26,9 @@ class HttpSse(Transport):
 
     async def open(self) -> None:
         caller = self._receiver.caller
-        self._response = response = await self._endpoint.request("GET", caller, {"accept": "text/event-stream"})
+        self._response = response = await self._endpoint.request(
+            "GET", caller, {"accept": "text/event-stream"}
+        )
         if response.status != 200:
             raise await self._endpoint.failure(response, caller)
         announced: asyncio.Future[bytes | None] = asyncio.Future()
@@ -65,7 +67,9 @@ class HttpSse(Transport):
                 announced.set_result(None)
             self._receiver.lose(ending)
 
-    async def send(self, body: bytes, caller: Caller, headers: Mapping[str, str], pending: Pending | None) -> None:
+    async def send(
+        self, body: bytes, caller: Caller, headers: Mapping[str, str], pending: Pending | None
+    ) -> None:
         while True:
             response = await self._endpoint.request("POST", caller, POST_HEADERS, body, self._addresses[0])
             if response.status not in (404, 405) or len(self._addresses) == 1:

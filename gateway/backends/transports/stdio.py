@@ -40,13 +40,19 @@ class Stdio(Transport, asyncio.SubprocessProtocol):
         assert settings.command
         environment = {name: os.environ[name] for name in INHERITED_VARIABLES if name in os.environ}
         spawn = asyncio.get_running_loop().subprocess_exec(
-            lambda: self, *settings.command, env=environment | settings.env, cwd=settings.cwd, start_new_session=True
+            lambda: self,
+            *settings.command,
+            env=environment | settings.env,
+            cwd=settings.cwd,
+            start_new_session=True,
         )
         self._spawning = asyncio.ensure_future(spawn)
         try:
             await asyncio.shield(self._spawning)  # a spawn cut in half would leave a process that nobody owns
         except OSError as error:
-            raise Unreachable(f"{self._server} cannot start {settings.command[0]!r}: {error.strerror}") from None
+            raise Unreachable(
+                f"{self._server} cannot start {settings.command[0]!r}: {error.strerror}"
+            ) from None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._process = cast(asyncio.SubprocessTransport, transport)
@@ -55,7 +61,9 @@ class Stdio(Transport, asyncio.SubprocessProtocol):
         assert self._process
         return cast(asyncio.WriteTransport, self._process.get_pipe_transport(0))
 
-    async def send(self, body: bytes, caller: Caller, headers: Mapping[str, str], pending: Pending | None) -> None:
+    async def send(
+        self, body: bytes, caller: Caller, headers: Mapping[str, str], pending: Pending | None
+    ) -> None:
         stdin = self._stdin()
         if stdin.is_closing():
             self._end("closed its input")
@@ -67,7 +75,9 @@ class Stdio(Transport, asyncio.SubprocessProtocol):
     def pipe_data_received(self, fd: int, data: bytes) -> None:
         if fd != _STDOUT:
             self._stderr = (self._stderr + data[-_STDERR_TAIL:])[-_STDERR_TAIL:]
-            log.debug("child_stderr", backend=self._server.name, text=data[:_STDERR_TAIL].decode(errors="replace"))
+            log.debug(
+                "child_stderr", backend=self._server.name, text=data[:_STDERR_TAIL].decode(errors="replace")
+            )
             return
         try:
             lines = [] if self._ended else self._lines.feed(data)
