@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: run test lint tools test-interop
+.PHONY: run test lint tools test-interop conformance
 
 run: $(INSTALLED)
 	$(BIN)/eragate demo
@@ -13,6 +13,9 @@ test: $(INSTALLED)
 
 test-interop: $(INSTALLED) tools
 	$(BIN)/pytest -q -n auto -m interop
+
+conformance: $(INSTALLED) tools
+	$(BIN)/python -m tests.conformance
 
 tools:
 	PYTHON=$(PYTHON) tests/tools/install.sh node mcp1 valkey helm

@@ -1,0 +1,78 @@
+"""The "client" of `conformance client`: a gateway before the scenario's URL, and something to make it talk.
+
+The driving client is always of the other era than the scenario, so that whatever the suite checks on the
+wire is the gateway's own work and not something that it passed along.
+"""
+
+import asyncio
+import json
+import os
+import sys
+import tempfile
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+from tests.support import MODERN, Gateway
+from tests.support.client import HttpClient
+
+CONTEXT = json.loads(os.environ.get("MCP_CONFORMANCE_CONTEXT", "{}"))
+EXAMPLES = {"string": "text", "number": 2, "integer": 2, "boolean": True, "object": {}, "array": []}
+
+
+class User(HttpClient):
+    async def answer(self, method, params):
+        """Submits a form as it comes, which leaves each field at its default."""
+        fields = params["requestedSchema"]["properties"]
+        defaults = {name: field["default"] for name, field in fields.items() if "default" in field}
+        return {"action": "accept", "content": defaults}
+
+
+def example_call(tool):
+    schema = tool["inputSchema"]
+    arguments = {
+        name: EXAMPLES.get(schema["properties"][name]["type"]) for name in schema.get("required", ())
+    }
+    return {"name": tool["name"], "arguments": arguments}
+
+
+async def use_everything(client):
+    offered = (await client.discover())["capabilities"]
+    tools = (await client.request("tools/list"))["tools"]
+    for call in CONTEXT.get("toolCalls") or map(example_call, tools):
+        await client.request("tools/call", call)
+    if "resources" in offered:
+        for resource in (await client.request("resources/list"))["resources"]:
+            await client.request("resources/read", {"uri": resource["uri"]})
+    if "prompts" in offered:
+        for prompt in (await client.request("prompts/list"))["prompts"]:
+            await client.request("prompts/get", {"name": prompt["name"]})
+
+
+async def list_tools(client):
+    await client.request("tools/list")
+
+
+async def echo_a_schema(client):
+    tools = {tool["name"]: tool for tool in (await client.request("tools/list"))["tools"]}
+    await client.call("json_schema_echo", schema=tools["json_schema_2020_12_tool"]["inputSchema"])
+
+
+SCRIPTS = {"json-schema-ref-no-deref": list_tools, "json-schema-2020-12-preservation": echo_a_schema}
+
+
+async def main(url):
+    revision = "2025-11-25" if os.environ["MCP_CONFORMANCE_PROTOCOL_VERSION"] == MODERN else MODERN
+    async with AsyncExitStack() as stack:
+        gateway = Gateway(Path(stack.enter_context(tempfile.TemporaryDirectory()), "gateway.yaml"))
+        gateway.write_config({"backends": {"scenario": {"url": url}}})
+        stack.push_async_callback(gateway.stop)
+        await gateway.start()
+        client = User(gateway.url, revision, validate=False)
+        await client.connect()
+        stack.push_async_callback(client.close)
+        if revision != MODERN:
+            await client.initialize()
+        await SCRIPTS.get(os.environ["MCP_CONFORMANCE_SCENARIO"], use_everything)(client)
+
+
+asyncio.run(main(sys.argv[1]))
