@@ -52,11 +52,10 @@ def key_of(id: codec.Raw | None) -> bytes:
 
 
 class Connection(Receiver):
-    transport: Transport
-
     def __init__(self, server: Server, caller: Caller) -> None:
         self.server = server
         self.caller = caller
+        self.transport = Transport()
         self.numbers = itertools.count(1)
         self.jobs: dict[bytes, Job] = {}
         self.usable = True

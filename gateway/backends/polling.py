@@ -8,7 +8,7 @@ from gateway.protocol.codec import Fields
 
 def milliseconds(value: codec.Raw | None) -> int | None:
     number = codec.load(value) if value else None
-    return int(min(max(number, 0), 2**53 - 1)) if type(number) in (int, float) else None
+    return int(min(max(number, 0), 2**53 - 1)) if isinstance(number, int | float) else None
 
 
 def poll_interval(server: Server, suggested: codec.Raw | None) -> float:

@@ -81,8 +81,7 @@ class Handshake:
         offers = sorted(revisions.LEGACY, key=lambda offer: offer != self.offer)
         while True:
             offer = offers.pop(0)
-            if hasattr(session, "transport"):  # a second `initialize` is fatal to some servers
-                await session.transport.close()
+            await session.transport.close()  # a second `initialize` is fatal to some servers
             session.transport = self._transport(session, uses_sse)
             session.usable = True
             await session.transport.open()
@@ -106,9 +105,8 @@ class Handshake:
 
     def _introduction(self, caller: Caller, offer: str) -> dict[str, Any]:
         capabilities = dict(caller.client.capabilities)
-        if extensions := capabilities.pop("extensions", None):
-            if others := {key: value for key, value in extensions.items() if key != names.TASKS_EXTENSION}:
-                capabilities["extensions"] = others
+        if extensions := codec.without(capabilities.pop("extensions", {}), names.TASKS_EXTENSION):
+            capabilities["extensions"] = extensions
         if self._server.settings.roots:
             capabilities.setdefault("roots", {})
         # A pooled session serves many clients, so none of their names would be true.

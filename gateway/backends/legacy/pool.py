@@ -139,9 +139,9 @@ class Pool:
         for named in (False, True):
             for slot in self._idle:
                 conversation = slot.session.conversation
-                if bool(conversation) == named and owner in (None, slot.owner):
-                    if not (conversation and conversation.pinned):
-                        yield slot
+                pinned = conversation and conversation.pinned
+                if bool(conversation) == named and owner in (None, slot.owner) and not pinned:
+                    yield slot
 
     async def _shake_hands(self, slot: Slot, vacated: asyncio.Task[None] | None) -> None:
         try:

@@ -118,9 +118,9 @@ class Session(Connection):
                 origin.call.sink.emit(notification)
         elif method == names.TASK_STATUS:
             task_id = codec.text(params.get("taskId"))
-            for job in self.jobs.values():
-                if task_id and job.task_id == task_id:
-                    job.call.sink.emit(TaskUpdate(codec.text(params.get("statusMessage"))))
+            for follower in self.jobs.values():
+                if task_id and follower.task_id == task_id:
+                    follower.call.sink.emit(TaskUpdate(codec.text(params.get("statusMessage"))))
         elif job := origin or self._likely_job(results.related_task(params)):
             job.call.sink.emit(notification)
         elif self._own_client:
@@ -165,5 +165,4 @@ class Session(Connection):
         self.ended.set()
         for ask, _ in list(self._asks.values()):
             ask.answer.cancel()
-        if hasattr(self, "transport"):
-            await super().close()
+        await super().close()

@@ -36,16 +36,20 @@ class Receiver(Protocol):
         """The channel is gone for good."""
 
 
-class Transport(Protocol):
-    tells_calls_apart: bool = False
+class Transport:
+    """As it stands, one that was never opened."""
+
+    tells_calls_apart = False
     """There is no session, and all that the server says comes on the stream of its request."""
 
-    async def open(self) -> None: ...
+    async def open(self) -> None:
+        """Makes the channel, if the transport has one."""
 
     async def send(
         self, body: bytes, caller: Caller, headers: Mapping[str, str], pending: Pending | None
     ) -> None:
         """Sends one message. May return before or after the response is received."""
+        raise NotImplementedError
 
     def begin_session(self, version: str) -> None:
         """The handshake agreed on `version`."""
@@ -54,4 +58,5 @@ class Transport(Protocol):
         """Starts receiving what the server says unasked. False if it has no way to say anything."""
         return True
 
-    async def close(self) -> None: ...
+    async def close(self) -> None:
+        """Ends the session, and frees all that the transport holds."""

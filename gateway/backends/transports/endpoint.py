@@ -32,7 +32,7 @@ _MAX_ERROR_BODY = 2**20
 _MAX_HEADER = 64 * 1024
 _SESSION_REFUSAL = re.compile(
     rb"(invalid|unknown|expired|missing|valid|such|bad|stale)[ _-](mcp[ _-])?session|not initiali[sz]ed"
-    rb"|session.{0,60}(not found|not_found|invalid|expired|unknown|terminated|closed|required|not exist|gone)",
+    rb"|session.{0,60}(not[ _]found|invalid|expired|unknown|terminated|closed|required|not exist|gone)",
     re.IGNORECASE,
 )
 
@@ -127,7 +127,7 @@ class Endpoint:
 
     @staticmethod
     def same_origin(base: URL, reference: str) -> URL | None:
-        """Resolves a reference, unless it leads elsewhere. A server behind TLS often says http:// of itself."""
+        """Resolves a reference, unless it leads elsewhere. A server behind TLS may say http:// of itself."""
         try:
             target = base.join(URL(reference))
         except ValueError:

@@ -34,9 +34,6 @@ class StreamableHttp(Transport):
         self._has_stream = False
         self._tasks = Tasks()
 
-    async def open(self) -> None:
-        """Connections are made as requests need them."""
-
     def begin_session(self, version: str) -> None:
         self._is_legacy = True
         self._session_headers[mcp_headers.VERSION] = version

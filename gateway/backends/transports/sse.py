@@ -39,7 +39,7 @@ class HttpSse(Transport):
         self._addresses = self._resolve(address.decode(errors="replace").strip())
 
     def _resolve(self, announced: str) -> list[URL]:
-        """The address as announced, then under each path prefix that a proxy may have hidden from the server."""
+        """The address as announced, then under each path prefix that a proxy may hide from the server."""
         base = self._endpoint.url
         address = self._endpoint.same_origin(base, announced)
         if address is None:

@@ -28,7 +28,7 @@ class Stdio(Transport, asyncio.SubprocessProtocol):
         self._server = server
         self._receiver = receiver
         self._lines = sse.Lines(server.limits.max_response_size)
-        self._spawning: asyncio.Future[object] | None = None
+        self._spawning: asyncio.Task[object] | None = None
         self._process: asyncio.SubprocessTransport | None = None
         self._stderr = b""
         self._noise = 0
