@@ -16,7 +16,7 @@ class Notification:
 
 @dataclass(slots=True, eq=False)
 class Ask:
-    """A question. The frontend resolves or fails `answer`; the backend cancels it to withdraw the question."""
+    """A question. The frontend resolves or fails `answer`; the backend cancels it to withdraw."""
 
     method: str
     params: Fields
@@ -47,6 +47,7 @@ class Sink(Protocol):
 
     async def drained(self) -> None:
         """Waits for the client to catch up. A backend with a channel per call uses it as back-pressure."""
+        return
 
 
 class _Nobody(Sink):

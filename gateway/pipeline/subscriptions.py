@@ -85,7 +85,7 @@ class _Upstream(Sink):
 
 
 class _Feed:
-    """One audience's listeners. When their topics change, the new upstream opens before the old one closes."""
+    """One audience's listeners. When their topics change, the new upstream opens before the old closes."""
 
     def __init__(self, inner: Handler, invalidate: Callable[[str], None]) -> None:
         self._next = inner

@@ -1,4 +1,4 @@
-"""Fits a result to a revision: what the revision lacks becomes the nearest thing that keeps the information."""
+"""Fits a result to a revision: what the revision lacks becomes the nearest thing that loses nothing."""
 
 from typing import Any
 
@@ -25,7 +25,7 @@ def fit_tool_result(result: Fields, revision: Revision, *, wrapped_output: bool)
     structured = result.get("structuredContent")
     if structured is None or revision.structured_values:
         return result
-    is_object = memoryview(structured)[:1] == b"{"
+    is_object = memoryview(structured)[0] == ord("{")
     if is_object and not wrapped_output and revision.structured_objects:
         return result
     if structured == codec.NULL and not wrapped_output:  # how some servers spell an absent field
@@ -128,7 +128,8 @@ def _spell_out_booleans(schema: Any) -> Any:
     properties = schema.get("properties") if isinstance(schema, dict) else None
     if not isinstance(properties, dict):
         return schema
-    spelled = {k: {} if v is True else {"not": {}} if v is False else v for k, v in properties.items()}
+    spellings: dict[bool, Any] = {True: {}, False: {"not": {}}}
+    spelled = {name: spellings[v] if isinstance(v, bool) else v for name, v in properties.items()}
     return {**schema, "properties": spelled}
 
 

@@ -12,6 +12,7 @@ import threading
 import time
 import traceback
 from collections import deque
+from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
 
@@ -40,7 +41,7 @@ def _readable(line: dict[str, Any]) -> bytes:
 class _Writer:
     def __init__(self) -> None:
         self.threshold = _LEVELS["info"]
-        self.render = codec.encode
+        self.render: Callable[[dict[str, Any]], bytes] = codec.encode
         self._waiting: deque[bytes] = deque()
         self._dropped = 0
         self._wake = threading.Event()
