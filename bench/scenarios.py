@@ -1,0 +1,212 @@
+"""What is measured, and the target for each figure."""
+
+import itertools
+import json
+import statistics
+import time
+from functools import partial
+
+import jwt
+from cryptography.hazmat.primitives.asymmetric import rsa
+from redis.asyncio import Redis
+
+from bench.clients import LegacyClient, ModernClient, expect
+from bench.lab import STDIO_BACKEND, Lab, Missing, Program
+from bench.measure import LANES, Contender, Effort, Figure, pace, race, repeat
+from bench.programs.backend import LARGE
+from bench.report import Report
+
+RELAY = "x relay"
+BRIDGED = "x bridged call"
+
+
+async def _legacy_url(lab: Lab) -> str:
+    return f"{(await lab.backend()).origin}/legacy"
+
+
+async def _legacy_calls(lab: Lab, name: str, proxy: Program) -> Contender:
+    return Contender(name, [proxy], (await LegacyClient(lab.http, proxy.url).connect()).echo)
+
+
+async def _modern_calls(lab: Lab, name: str, proxy: Program) -> Contender:
+    return Contender(name, [proxy], ModernClient(lab.http, proxy.url).echo)
+
+
+async def calls(lab: Lab, effort: Effort, report: Report) -> None:
+    """Small calls between the eras, a cached list, and a question."""
+    origin = (await lab.backend()).origin
+    relay = await _legacy_calls(lab, "Relay", await lab.relay(f"{origin}/legacy"))
+    to_legacy, to_modern = [await lab.gateway({"url": f"{origin}/{era}"}) for era in ("legacy", "modern")]
+    client = ModernClient(lab.http, to_legacy.url)
+    targets = {
+        Contender(
+            "Bridged call: modern client that can be asked, legacy server", [to_legacy], client.echo
+        ): 1.25,
+        await _legacy_calls(lab, "Legacy client, legacy server", to_legacy): None,
+        await _legacy_calls(lab, "Legacy client, modern server", to_modern): 1.6,
+        await _modern_calls(lab, "Modern client, modern server", to_modern): 1.6,
+        Contender("Cached list of 20 tools", [to_legacy], client.list_tools): 0.5,
+        Contender("One question and its retry", [to_legacy], client.question): 3.5,
+    }
+    await race([relay, *targets], effort)
+    for contender, target in targets.items():
+        report.cpu(contender, relay, RELAY, target)
+
+
+async def rivals(lab: Lab, effort: Effort, report: Report) -> None:
+    """A small call through other proxies: CPU time, throughput and latency."""
+    backend = await lab.backend()
+    url = f"{backend.origin}/legacy"
+    direct = Contender("No proxy", [], (await LegacyClient(lab.http, url).connect()).echo)
+    relay = await _legacy_calls(lab, "Bare aiohttp relay", await lab.relay(url))
+    contenders = [relay]
+    for name, client_of, starting in (
+        ("nginx", _legacy_calls, partial(lab.nginx, backend)),
+        ("eragate", _modern_calls, partial(lab.gateway, {"url": url})),
+        ("eragate, stdio server", _modern_calls, partial(lab.gateway, {"command": STDIO_BACKEND})),
+        ("mcp-proxy, stdio server", _modern_calls, lab.mcp_proxy),
+        ("FastMCP, one shared session", _modern_calls, partial(lab.fastmcp, url, "shared")),
+        ("FastMCP, a session per call", _modern_calls, partial(lab.fastmcp, url, "per-call")),
+    ):
+        try:
+            contenders.append(await client_of(lab, name, await starting()))
+        except Missing as reason:
+            report.skip(name, reason)
+    await race([direct, *contenders], effort)
+    await pace([direct, *contenders], effort)
+    report.compare(contenders, relay, direct)
+
+
+async def large(lab: Lab, effort: Effort, report: Report) -> None:
+    """A 4 MiB result."""
+    url = await _legacy_url(lab)
+    bare, gateway = await lab.relay(url), await lab.gateway({"url": url})
+    client = ModernClient(lab.http, gateway.url)
+    await repeat(client.echo, 100)
+    gateway.reset_peak_memory()
+    before = gateway.memory()
+    await repeat(client.large, 5, lanes=1)
+    peak = gateway.memory("VmHWM") - before
+    relay = Contender("Relay", [bare], (await LegacyClient(lab.http, bare.url).connect()).large, lanes=1)
+    bridged = Contender("4 MiB result", [gateway], client.large, lanes=1)
+    await race([relay, bridged], effort)
+    report.cpu(bridged, relay, f"{RELAY} of the same", 1.5)
+    report.add("4 MiB result: peak memory", Figure(peak / LARGE), "x its size", 3)
+
+
+async def _idle_and_busy(lab: Lab) -> tuple[Contender, Program, ModernClient]:
+    """A gateway that is left empty, and its twin to be filled."""
+    settings = {"url": await _legacy_url(lab), "max_sessions": 6000}
+    idle, busy = await lab.gateway(settings), await lab.gateway(settings)
+    client = ModernClient(lab.http, busy.url)
+    await repeat(client.echo, 200)
+    return await _modern_calls(lab, "Idle", idle), busy, client
+
+
+async def streams(lab: Lab, effort: Effort, report: Report) -> None:
+    """10,000 open `subscriptions/listen` streams."""
+    idle, gateway, client = await _idle_and_busy(lab)
+    count, before = int(10_000 * effort.scale), gateway.memory()
+    opened = await repeat(client.listen, count)
+    each = Figure((gateway.memory() - before) / count / 1024)
+    busy = Contender(f"Call beside {count:,} listen streams", [gateway], client.echo)
+    await race([idle, busy], effort)
+    expect("streams that ended", sum(stream.closed for stream in opened), 0)
+    for stream in opened:
+        stream.close()
+    report.add(f"Memory for each of {count:,} listen streams", each, "KiB", 40)
+    report.cpu(busy, idle, BRIDGED, 1.1)
+
+
+async def parked(lab: Lab, effort: Effort, report: Report) -> None:
+    """5,000 calls that wait for an answer, each with a backend session and its GET stream."""
+    idle, gateway, client = await _idle_and_busy(lab)
+    count, before = int(5_000 * effort.scale), gateway.memory()
+    waiting = await repeat(client.park, count)
+    each = Figure((gateway.memory() - before) / count / 1024)
+    busy = Contender(f"Call beside {count:,} parked calls", [gateway], client.echo)
+    await race([idle, busy], effort)
+    await repeat(lambda: client.resume(*waiting.pop()), count)
+    report.add(f"Memory for each of {count:,} parked calls", each, "KiB", 150)
+    report.cpu(busy, idle, BRIDGED, 1.1)
+
+
+async def auth(lab: Lab, effort: Effort, report: Report) -> None:
+    """A call with a JWT, from 16 users in turn."""
+    key = rsa.generate_private_key(65537, 2048)
+    public = jwt.algorithms.RSAAlgorithm.to_jwk(key.public_key(), as_dict=True)
+    origin = (await lab.backend(json.dumps({"keys": [{**public, "kid": "bench"}]}))).origin
+    backend, audience = {"url": f"{origin}/legacy"}, "https://mcp.example.com/mcp"
+    verifying = {"jwt": {"issuer": origin, "audience": audience, "jwks_url": f"{origin}/jwks"}}
+    guarded = await lab.gateway(backend, auth=verifying)
+    claims = {"iss": origin, "aud": audience, "exp": int(time.time()) + 3600}
+    tokens = [jwt.encode({**claims, "sub": f"user{n}"}, key, "RS256", {"kid": "bench"}) for n in range(LANES)]
+    users = itertools.cycle([ModernClient(lab.http, guarded.url, token=token) for token in tokens])
+    plain = await _modern_calls(lab, "Plain", await lab.gateway(backend))
+    with_jwt = Contender("Call with a JWT", [guarded], lambda: next(users).echo())
+    await race([plain, with_jwt], effort)
+    report.cpu(with_jwt, plain, BRIDGED, 1.15)
+
+
+async def merge(lab: Lab, effort: Effort, report: Report) -> None:
+    """50 backends with 5,000 tools on one URL."""
+    url = await _legacy_url(lab)
+    many = await lab.gateway(backends={f"b{n}": {"url": f"{url}?tools=100"} for n in range(50)})
+    client = ModernClient(lab.http, many.url, prefix="b49_")
+    one = await _modern_calls(lab, "One", await lab.gateway({"url": url}))
+    call = Contender("Call among 50 backends and 5,000 tools", [many], client.echo)
+    listing = Contender(
+        "Cached merged list of 5,000 tools", [many], partial(client.list_tools, 5000), lanes=1
+    )
+    alone = await lab.gateway({"url": f"{url}?tools=5000"})
+    unmerged = Contender(
+        "Unmerged", [alone], partial(ModernClient(lab.http, alone.url).list_tools, 5000), lanes=1
+    )
+    await race([one, call, unmerged, listing], effort)
+    report.cpu(call, one, BRIDGED, 1.1)
+    report.cpu(listing, unmerged, "x the same from one backend", None)
+
+
+async def replicas(lab: Lab, effort: Effort, report: Report) -> None:
+    """Two replicas that share Valkey: a retry that lands on the wrong one, and the store's part in a call."""
+    valkey, url = await lab.valkey(), await _legacy_url(lab)
+    store = f"redis://127.0.0.1:{valkey.port}/0"
+    pair = [await lab.gateway({"url": url}, store=store) for _ in range(2)]
+    owner, other = (ModernClient(lab.http, replica.url) for replica in pair)
+    relay = await _legacy_calls(lab, "Relay", await lab.relay(url))
+    forwarded = Contender(
+        "One question, its retry forwarded: both replicas", pair, partial(owner.question, other)
+    )
+    await race([relay, forwarded], effort)
+    report.cpu(forwarded, relay, RELAY, None)
+
+    redis = await lab.enter_async_context(Redis.from_url(store))
+    before = (await redis.info("stats"))["total_commands_processed"]
+    await repeat(owner.echo, 1000)
+    commands = (await redis.info("stats"))["total_commands_processed"] - before - 1  # less the first INFO
+    report.add("Store commands during 1,000 bridged calls", Figure(commands), "", 0)
+
+
+async def start(lab: Lab, effort: Effort, report: Report) -> None:
+    """From the start of the process to its first answer."""
+    url = await _legacy_url(lab)
+
+    async def seconds_to_ready(program: Program) -> float:
+        async with lab.http.get(f"{program.origin}/readyz") as response:
+            expect("a refusal to be ready", response.status >= 500, False)
+        seconds = time.perf_counter() - program.started
+        program.kill()
+        return seconds
+
+    pairs = [
+        (
+            await seconds_to_ready(await lab.gateway({"url": url})),
+            await seconds_to_ready(await lab.relay(url)),
+        )
+        for _ in range(effort.rounds + 1)
+    ][1:]  # the first may have compiled bytecode
+    gateway, relay = map(statistics.mean, zip(*pairs, strict=True))
+    report.add("Start to ready", Figure(gateway / relay, [a / b for a, b in pairs]), RELAY, 2, gateway)
+
+
+SCENARIOS = {s.__name__: s for s in (calls, large, streams, parked, auth, merge, replicas, start, rivals)}
