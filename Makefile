@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: run test lint tools test-interop conformance
+.PHONY: run test lint tools test-interop conformance bench bench-docs
 
 run: $(INSTALLED)
 	$(BIN)/eragate demo
@@ -16,6 +16,14 @@ test-interop: $(INSTALLED) tools
 
 conformance: $(INSTALLED) tools
 	$(BIN)/python -m tests.conformance
+
+# make bench ARGS="calls large" runs some scenarios; ARGS=--help lists them.
+bench: $(INSTALLED)
+	PYTHON=$(PYTHON) bench/install.sh
+	$(BIN)/python -m bench $(ARGS)
+
+bench-docs:
+	$(MAKE) bench ARGS=--docs
 
 tools:
 	PYTHON=$(PYTHON) tests/tools/install.sh node mcp1 valkey helm
