@@ -1,17 +1,51 @@
 """One contract for every kind of store."""
 
 import asyncio
+import itertools
+import signal
 
 import pytest
 
 from gateway.cluster.embedded import EmbeddedStore
+from gateway.cluster.valkey import ValkeyStore
+from gateway.protocol.errors import Unavailable
+from tests.support import eventually
+from tests.support.services import Valkey
+
+VALKEY = pytest.param("valkey", marks=pytest.mark.interop)
 
 
-@pytest.fixture(params=["memory", "file"])
-async def store(request, tmp_path):
-    store = EmbeddedStore(tmp_path if request.param == "file" else None)
-    yield store
-    await store.close()
+@pytest.fixture
+async def valkey():
+    async with Valkey() as server:
+        yield server
+
+
+async def connected(lab, url):
+    store = ValkeyStore(url)
+    lab.push_async_callback(store.close)
+    await store.connect()
+    return store
+
+
+@pytest.fixture(params=["memory", "file", VALKEY])
+async def open_store(request, lab, tmp_path):
+    """Each call gives the view of another process."""
+    server = await lab.enter_async_context(Valkey()) if request.param == "valkey" else None
+
+    async def open_store():
+        if server:
+            return await connected(lab, server.url)
+        store = EmbeddedStore(tmp_path, shared=True) if request.param == "file" else EmbeddedStore()
+        lab.push_async_callback(store.close)
+        return store
+
+    return open_store
+
+
+@pytest.fixture
+async def store(open_store):
+    return await open_store()
 
 
 async def test_records(store):
@@ -23,14 +57,13 @@ async def test_records(store):
     assert await store.get("a") is None
 
 
-@pytest.mark.parametrize("held", [None, b"", b"x"])
-@pytest.mark.parametrize("expected", [None, b"", b"x"])
-@pytest.mark.parametrize("value", [None, b"y"])
-async def test_swap(store, held, expected, value):
-    if held is not None:
-        await store.put("k", held, 60)
-    assert await store.swap("k", expected, value, 60) is (held == expected)
-    assert await store.get("k") == (value if held == expected else held)
+async def test_swap(store):
+    for number, (held, expected, value) in enumerate(itertools.product([None, b"", b"x", b"y"], repeat=3)):
+        key = str(number)
+        if held is not None:
+            await store.put(key, held, 60)
+        assert await store.swap(key, expected, value, 60) is (held == expected)
+        assert await store.get(key) == (value if held == expected else held)
 
 
 async def test_counters(store):
@@ -53,3 +86,31 @@ async def test_everything_expires(store):
     assert not await store.swap("put", b"v", b"w", 60)
     assert await store.swap("swapped", None, b"w", 60)
     assert await store.add("added", 1, 60) == 1
+
+
+@pytest.mark.parametrize("open_store", ["file", VALKEY], indirect=True)
+async def test_processes_share_records_and_hear_only_each_other(open_store):
+    stores, heard = [await open_store() for _ in range(2)], ([], [])
+    totals = await asyncio.gather(*(store.add("n", 1, 60) for store in stores * 50))
+    assert sorted(totals) == list(range(1, 101))
+    assert sum(await asyncio.gather(*(store.swap("k", None, b"mine", 60) for store in stores * 5))) == 1
+    for store, messages in zip(stores, heard, strict=True):
+        store.subscribe(messages.append)
+    await stores[0].publish(b"first")
+    await stores[1].publish(b"second")
+    await eventually(lambda: all(heard))
+    assert heard == ([b"second"], [b"first"])
+
+
+@pytest.mark.interop
+@pytest.mark.parametrize("fault", ["killed", "frozen"])
+async def test_an_outage_is_an_error_and_then_a_gap(valkey, lab, fault):
+    store, gaps = await connected(lab, valkey.url), []
+    store.subscribe(gaps.append, on_gap=lambda: gaps.append("gap"))
+    await valkey.stop() if fault == "killed" else valkey.process.send_signal(signal.SIGSTOP)
+    with pytest.raises(Unavailable, match="store is unavailable"):
+        await store.put("k", b"v", 60)
+    await eventually(lambda: store._outage)
+    await valkey.start() if fault == "killed" else valkey.process.send_signal(signal.SIGCONT)
+    await eventually(lambda: gaps)
+    assert await store.add("n", 1, 60) == 1

@@ -1,0 +1,179 @@
+"""The channel between processes, on which each proves to the other that it has the secret.
+
+An address is "host:port/incarnation", and comes only from a sealed id or the store. A sender first has the
+listener prove that it is that very process, so credentials never go to whoever inherited the port.
+"""
+
+import asyncio
+import contextlib
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+
+import aiohttp
+import msgspec
+from aiohttp import web
+from cachetools import TTLCache
+from multidict import CIMultiDict
+from yarl import URL
+
+from gateway.cluster.sealing import Sealer
+from gateway.concurrency import Shared
+from gateway.config import Limits
+from gateway.telemetry import log
+
+Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
+
+HOPS = web.RequestKey("hops", int)
+"""How often a request has been forwarded; absent from one that came straight from its client."""
+MISDIRECTED = 421
+_TICKET = "eragate-ticket"
+_PROOF = "eragate-proof"
+_PATIENCE = 3.0
+_VERDICT_TTL = 5.0
+_MAX_HEADER = 64 * 1024
+_HOP_BY_HOP = {
+    "connection",
+    "keep-alive",
+    "transfer-encoding",
+    "te",
+    "upgrade",
+    "expect",
+    "content-length",
+    _TICKET,
+}
+
+
+class _Ticket(msgspec.Struct, array_like=True):
+    to: str
+    hops: int = 0
+    """0 asks only for proof."""
+    remote: str = ""
+    scheme: str = "http"
+
+
+class Peers:
+    def __init__(self, sealer: Sealer, limits: Limits, handle: Handler) -> None:
+        self.limits = limits
+        self._sealer = sealer
+        self._handle = handle
+        self._alive: TTLCache[str, bool] = TTLCache(10_000, _VERDICT_TTL)
+        """Either verdict is soon forgotten: a process that did not answer may only have stalled."""
+        self._greetings: Shared[bool] = Shared()
+
+    async def listen(self, host: str, port: int) -> str:
+        """Returns the address of this process."""
+        server = web.Server(
+            self._receive,
+            handler_cancellation=True,
+            access_log=None,
+            auto_decompress=False,
+            max_field_size=_MAX_HEADER,
+            keepalive_timeout=60,
+        )
+        self._runner = web.ServerRunner(server, shutdown_timeout=1)
+        await self._runner.setup()
+        await web.TCPSite(self._runner, host, port, backlog=1024).start()
+        host, port = self._runner.addresses[0][:2]
+        self._address = f"{URL.build(host=host, port=port).raw_authority}/{secrets.token_urlsafe(9)}"
+        self._http = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),  # the owner's limits bound what it takes
+            cookie_jar=aiohttp.DummyCookieJar(),
+            timeout=aiohttp.ClientTimeout(total=None, connect=_PATIENCE),
+            skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
+            auto_decompress=False,
+            max_field_size=_MAX_HEADER,
+        )
+        return self._address
+
+    async def close(self) -> None:
+        await self._runner.cleanup()
+        await self._http.close()
+
+    async def _receive(self, request: web.BaseRequest) -> web.StreamResponse:
+        sealed = request.headers.get(_TICKET, "")
+        opened = self._sealer.open("ticket", sealed)
+        ticket = msgspec.json.decode(opened, type=_Ticket) if opened else None
+        if ticket is None or ticket.to != self._address:
+            refusal = web.Response(status=MISDIRECTED if ticket else 403, text="This port is for peers.\n")
+            refusal.force_close()
+            return refusal
+        if not ticket.hops:
+            return web.Response(status=204, headers={_PROOF: self._sealer.seal("proof", sealed.encode())})
+        if "Expect" in request.headers:
+            await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            request.writer.output_size = 0  # or aiohttp would take the response as begun
+        request = request.clone(
+            headers=end_to_end(request.headers), remote=ticket.remote, scheme=ticket.scheme
+        )
+        request[HOPS] = ticket.hops
+        return await self._handle(request)
+
+    def is_gone(self, address: str) -> bool:
+        return "/" not in address or self._alive.get(address) is False  # without a port, it was on its own
+
+    def doubt(self, address: str) -> None:
+        if self._alive.get(address):
+            self._alive.pop(address, None)
+
+    async def is_alive(self, address: str) -> bool:
+        verdict = self._alive.get(address)
+        return (
+            await self._greetings.run(address, lambda: self._greet(address)) if verdict is None else verdict
+        )
+
+    async def _greet(self, address: str) -> bool:
+        ticket = self._seal(_Ticket(address))
+        try:
+            async with (
+                asyncio.timeout(_PATIENCE),
+                self._http.get(_origin(address), headers={_TICKET: ticket}, allow_redirects=False) as reply,
+            ):
+                alive = self._sealer.open("proof", reply.headers.get(_PROOF, "")) == ticket.encode()
+                reason = "restarted" if reply.status == MISDIRECTED else "another program or ERAGATE_SECRET"
+        except (aiohttp.ClientError, TimeoutError) as error:
+            alive, reason = False, "no answer" if isinstance(error, TimeoutError) else "no connection"
+        if not alive:
+            log.warning("peer_gone", peer=address, reason=reason)
+        self._alive[address] = alive
+        return alive
+
+    def _seal(self, ticket: _Ticket) -> str:
+        return self._sealer.seal("ticket", msgspec.json.encode(ticket))
+
+    @contextlib.asynccontextmanager
+    async def send(
+        self, address: str, request: web.BaseRequest, body: AsyncIterator[bytes] | None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """`body` is not touched until the peer asks for it. Raises TimeoutError if the peer falls silent."""
+        headers = end_to_end(request.headers)
+        ticket = _Ticket(address, request.get(HOPS, 0) + 1, request.remote or "", request.scheme)
+        headers[_TICKET] = self._seal(ticket)
+        url = URL(_origin(address) + request.rel_url.raw_path_qs, encoded=True)
+
+        async def watch() -> None:  # a host that dies closes no connection
+            while await self.is_alive(address):
+                await asyncio.sleep(_VERDICT_TTL)
+            deadline.reschedule(0)
+
+        async with asyncio.timeout(None) as deadline:
+            watcher = asyncio.create_task(watch())
+            try:
+                async with self._http.request(
+                    request.method,
+                    url,
+                    headers=headers,
+                    data=body,
+                    expect100=bool(body),
+                    allow_redirects=False,
+                ) as reply:
+                    yield reply
+            finally:
+                watcher.cancel()
+
+
+def _origin(address: str) -> str:
+    return f"http://{address.partition('/')[0]}"
+
+
+def end_to_end(headers: Mapping[str, str]) -> CIMultiDict[str]:
+    return CIMultiDict((name, value) for name, value in headers.items() if name.lower() not in _HOP_BY_HOP)
