@@ -1,21 +1,21 @@
 """One configured server as a Handler: finds out its era, watches its health, and decides what is resent."""
 
 import asyncio
-import contextlib
 import fnmatch
 import time
 
+from gateway.backends.deadline import Deadline
 from gateway.backends.health import Health
 from gateway.backends.legacy.backend import LegacyBackend
 from gateway.backends.legacy.handshake import HandshakeFailed
 from gateway.backends.modern.backend import ModernBackend
 from gateway.backends.server import Server
-from gateway.backends.transports.endpoint import Endpoint
+from gateway.backends.transports.endpoint import Endpoint, NoConnection
 from gateway.concurrency import Shared, Tasks
 from gateway.exchange import Call, Caller, Result
 from gateway.exchange.caller import GATEWAY_CALLER
 from gateway.protocol import errors, names
-from gateway.protocol.errors import Interrupted, Rejected, RpcError, Unreachable
+from gateway.protocol.errors import Interrupted, Rejected, RpcError, TimedOut, Unreachable
 from gateway.telemetry import log, metrics
 
 _CHECK_INTERVAL = 5.0
@@ -26,7 +26,7 @@ class Backend:
         settings = server.settings
         self.server = server
         self.endpoint = Endpoint(server) if settings.url else None
-        self.health = Health(server)
+        self.health = Health(server, self._check)
         self.legacy = LegacyBackend(server, self.endpoint)
         self.modern = ModernBackend(server, self.endpoint)
         # An operator who chose how sessions are kept wants sessions, even from a server of both eras.
@@ -43,29 +43,66 @@ class Backend:
         self._tasks.spawn(self._watch())
 
     async def call(self, call: Call) -> Result:
-        if self.health.failure:
-            await self.health.admit(lambda: self._attempt(Call(names.DISCOVER, {}, call.caller)))
         patterns = self.server.settings.safe_to_repeat
         if patterns and call.method == names.CALL_TOOL:
-            call.served.repeatable = any(
-                fnmatch.fnmatchcase(call.name or "", pattern) for pattern in patterns
-            )
+            name = call.name or ""
+            call.served.repeatable = any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
         try:
-            return await self._attempt(call)
+            return await self._once_it_is_up(call)
         except Interrupted:
             if call.method == names.LISTEN or not (call.served.repeatable or call.method in names.READ_ONLY):
                 raise
-            return await self._attempt(call)
+        return await self._once_it_is_up(call)
+
+    async def _once_it_is_up(self, call: Call) -> Result:
+        if not self.health.failure:
+            try:
+                return await self._attempt(call)
+            except Unreachable:
+                if not self.health.may_be_restarting:
+                    raise
+        await self.health.admit(call.caller)
+        return await self._attempt(call)
 
     async def _attempt(self, call: Call) -> Result:
+        """Makes the call, and notes what its end says of the server's health."""
         began = time.monotonic()
         try:
             result = await self._in_its_era(call)
         except Unreachable as error:
-            self.health.failed(error, time.monotonic() - began)
+            # A server that is full, or dislikes one caller, is not down for those it has let in.
+            if isinstance(error, NoConnection) or not self.legacy.pool.has_open_session():
+                self.health.failed(error, began)
+            else:
+                self._doubt_if_slow(call, began)
+            raise
+        except (Interrupted, TimedOut):
+            self.health.doubted(call.caller)
+            raise
+        except RpcError as error:
+            if type(error) is RpcError:
+                self.health.succeeded()
+            raise
+        except asyncio.CancelledError:  # a client may give up on a hung server before any deadline does
+            self._doubt_if_slow(call, began)
             raise
         self.health.succeeded()
         return result
+
+    def _doubt_if_slow(self, call: Call, began: float) -> None:
+        if call.method != names.LISTEN and time.monotonic() - began > self.server.settings.probe_timeout:
+            self.health.doubted(call.caller)
+
+    async def _check(self, caller: Caller) -> None:
+        try:
+            with Deadline(self.server, "startup_timeout"):
+                await self._in_its_era(Call(names.DISCOVER, {}, caller))
+        except TimedOut:
+            self.modern.retire()  # its one process is stuck
+            raise
+        except RpcError as error:  # a refusal is a sign of life too
+            if isinstance(error, Unreachable | Interrupted):
+                raise
 
     async def _in_its_era(self, call: Call) -> Result:
         is_auto = self.server.settings.era == "auto"
@@ -93,8 +130,8 @@ class Backend:
         before, found = self.current, self.modern if is_modern else self.legacy
         if is_modern:
             metrics.NEGOTIATIONS.labels("backend", found.version, found.version).inc()
-        else:
-            await self.modern.close()
+        elif not self.endpoint:
+            await self.modern.close()  # two processes at once could fight over a lock or a port
         self.current, self.server.may_have_changed = found, False
         if found is not before:
             log.info("backend_era", backend=self.server.name, era=found.era)
@@ -106,14 +143,15 @@ class Backend:
     async def _watch(self) -> None:
         """Keeps the reported health true while there is no traffic to show it."""
         while True:
-            with contextlib.suppress(RpcError):
+            began = time.monotonic()
+            try:
                 if self.health.failure:
-                    await self.health.admit(lambda: self._attempt(Call(names.DISCOVER, {}, GATEWAY_CALLER)))
-                elif self.endpoint and time.monotonic() - self.health.last_success > _CHECK_INTERVAL:
-                    try:
-                        await self.endpoint.check()
-                    except Unreachable as error:
-                        self.health.failed(error, 0)
+                    await self.health.admit(GATEWAY_CALLER)
+                elif self.endpoint and began - self.health.last_success > _CHECK_INTERVAL:
+                    await self.endpoint.check()
+            except Unreachable as error:
+                if not self.health.failure:
+                    self.health.failed(error, began)
             await asyncio.sleep(min(_CHECK_INTERVAL, self.server.settings.session_idle))
             self.legacy.pool.sweep()
 
@@ -123,7 +161,9 @@ class Backend:
         return counts
 
     async def close(self) -> None:
+        self.server.closed = True
         await self._tasks.close()
+        await self.health.close()
         await asyncio.gather(self.legacy.close(), self.modern.close())
         if self.endpoint:
             await self.endpoint.close()

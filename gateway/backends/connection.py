@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import TracebackType
 from typing import Any
 
@@ -13,10 +13,12 @@ from gateway.concurrency import Tasks
 from gateway.exchange import Call, Caller, Notification
 from gateway.protocol import codec, jsonrpc, names
 from gateway.protocol.codec import Fields
-from gateway.protocol.errors import BackendFailure, BadRequest, RpcError, SessionRefused
+from gateway.protocol.errors import BackendFailure, BadRequest, RpcError, SessionRefused, TimedOut
 
 _MAX_ERRANDS = 10_000
 _ERRAND_GRACE = 1.0
+_FIRST_NUMBER = 1_000_000
+"""Far from the ids of a server's own requests, so that a garbled or echoed one settles none of ours."""
 NO_HEADERS: Mapping[str, str] = {}
 
 
@@ -56,9 +58,10 @@ class Connection(Receiver):
         self.server = server
         self.caller = caller
         self.transport = Transport()
-        self.numbers = itertools.count(1)
+        self.numbers = itertools.count(_FIRST_NUMBER)
         self.jobs: dict[bytes, Job] = {}
         self.usable = True
+        self.on_end: Callable[[], None] = lambda: None
         self._pending: dict[bytes, tuple[Pending, Job]] = {}
         self._errands = Tasks()
 
@@ -75,7 +78,7 @@ class Connection(Receiver):
             reply = await pending.reply
         except asyncio.CancelledError:
             job.unsettled = "abandoned"
-            if pending.reply.cancelled() or not pending.reply.done():
+            if method != "initialize" and (pending.reply.cancelled() or not pending.reply.done()):
                 self.cancel_request(id, method, caller)
             raise
         except BackendFailure:
@@ -103,6 +106,8 @@ class Connection(Receiver):
             # Some servers hold the POST of an answer open until the call is over.
             with Deadline(self.server):
                 await self.transport.send(body, caller, NO_HEADERS, None)
+        except TimedOut:
+            pass
         except RpcError as error:
             self.errand_failed(error, job)
 
@@ -113,11 +118,12 @@ class Connection(Receiver):
         try:
             parsed = jsonrpc.parse(data, forgiving=True)
         except BadRequest as error:
-            if error.request_id:
+            if error.request_id and b'"jsonrpc"' in data:
                 unusable = BackendFailure(f"{self.server} sent a malformed response. {error}")
                 self._settle(key_of(error.request_id), unusable, origin)
             return False
-        messages = parsed if isinstance(parsed, list) else (parsed,)
+        # A server's log lines may be JSON too, and have an "id" or a "method".
+        messages = [m for m in (parsed if isinstance(parsed, list) else (parsed,)) if m.jsonrpc]
         for message in messages:
             if message.method is None:
                 self._on_response(message, origin)
@@ -133,7 +139,7 @@ class Connection(Receiver):
                     self.on_notification(Notification(message.method, message.params or {}), job)
             except RecursionError:
                 return False
-        return any(message.method or message.id for message in messages)
+        return bool(messages)
 
     def _on_response(self, message: jsonrpc.Message, origin: Pending | None) -> None:
         key, error = key_of(message.id), message.failure()
@@ -155,7 +161,7 @@ class Connection(Receiver):
 
     def _on_progress(self, params: Fields, origin: Job | None) -> None:
         job = self.jobs.get(key_of(params.get(names.PROGRESS_TOKEN)))
-        if job and origin in (None, job):
+        if job and origin in (None, job) and names.PROGRESS_TOKEN in job.call.meta:
             job.touch()
             job.call.sink.emit(Notification(names.PROGRESS, params))
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from types import TracebackType
 from typing import Any, Self
 
-from gateway.backends.server import Server
+from gateway.backends.server import UNKNOWN_OUTCOME, Server
 from gateway.protocol.errors import TimedOut
 
 
@@ -49,7 +49,7 @@ class Deadline:
             seconds = getattr(self._server.settings, self._expired)
             raise TimedOut(
                 f"{self._server} did not answer within {seconds:g}s (backends.{self._server.name}."
-                f"{self._expired}); the outcome of the request is unknown"
+                f"{self._expired}){UNKNOWN_OUTCOME}"
             ) from None
 
     def touch(self) -> None:

@@ -4,7 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from gateway.config import BackendSettings, Limits
-from gateway.protocol.errors import BackendFailure, Interrupted
+from gateway.protocol.errors import BackendFailure, Interrupted, RpcError, Unavailable
+
+UNKNOWN_OUTCOME = "; the outcome of the request is unknown"
 
 
 @dataclass(slots=True)
@@ -16,12 +18,22 @@ class Server:
     """Told the method of each change notification."""
     may_have_changed: bool = False
     """A session or a process was lost, so the server may have been replaced by another version."""
+    closed: bool = False
 
     def __str__(self) -> str:
         return f"Backend '{self.name}'"
 
-    def interrupted(self, what: str) -> Interrupted:
-        return Interrupted(f"{self} {what} before it answered; the outcome of the request is unknown")
+    def require_open(self) -> None:
+        """Guards whatever makes a session or a process, which nobody would end after the backend's close."""
+        if self.closed:
+            raise Unavailable(f"{self} has been stopped by a shutdown or a reload")
+
+    def interrupted(self, what: str, kind: type[Interrupted] = Interrupted) -> Interrupted:
+        return kind(f"{self} {what} before it answered{UNKNOWN_OUTCOME}")
+
+    def reason(self, error: RpcError) -> str:
+        """What went wrong with a request of the gateway's own, for a client whose request was never sent."""
+        return error.message.removeprefix(f"{self} ").removesuffix(UNKNOWN_OUTCOME)[:300]
 
     def too_large(self) -> BackendFailure:
         size = self.limits.max_response_size

@@ -85,6 +85,7 @@ class BackendSettings(Section):
     startup_timeout: Timeout = 30
     timeout: Timeout = 300
     max_duration: Timeout = 3600
+    restart_grace: Duration = 1
     safe_to_repeat: Annotated[list[str], OneOrMany] = []
     cache: CacheSettings = Field(default_factory=CacheSettings)
 

@@ -7,11 +7,12 @@ from gateway.backends.connection import NO_HEADERS, Job
 from gateway.backends.legacy import tasks
 from gateway.backends.legacy.handshake import Handshake, ping
 from gateway.backends.legacy.listening import Listeners
-from gateway.backends.legacy.pool import Pool, Use
+from gateway.backends.legacy.pool import Pool
 from gateway.backends.legacy.session import Session
+from gateway.backends.legacy.slots import Use
 from gateway.backends.paging import whole_list
 from gateway.backends.server import Server
-from gateway.backends.transports.endpoint import Endpoint
+from gateway.backends.transports.endpoint import Endpoint, SessionLost
 from gateway.exchange import Call, Result
 from gateway.exchange.rounds import ask_all, too_many_rounds
 from gateway.protocol import asks, codec, jsonrpc, names
@@ -71,7 +72,7 @@ class LegacyBackend:
                 if use is Use.EXCLUSIVE:
                     session.holder = job
                 return await self._serve(session, job)
-        except SessionRefused:
+        except (SessionRefused, SessionLost):
             self.pool.refused(slot, began)
             raise
         except TimedOut:

@@ -14,14 +14,18 @@ from gateway.exchange import Call, Caller
 from gateway.exchange.caller import GATEWAY_CLIENT
 from gateway.protocol import codec, jsonrpc, names, revisions
 from gateway.protocol.errors import (
+    METHOD_NOT_FOUND,
     BackendFailure,
     CredentialsRefused,
     Rejected,
     RpcError,
+    SessionRefused,
     TimedOut,
     Unreachable,
 )
 from gateway.telemetry import metrics
+
+_WRONG_TRANSPORT = (400, 404, 405, 406, 415)
 
 
 class HandshakeFailed(Unreachable):
@@ -52,51 +56,52 @@ class Handshake:
         except RpcError as error:
             if isinstance(error, Unreachable) or not _is_servers_fault(error):
                 raise
-            reason = error.message.removeprefix(f"{self._server} ").partition(" before it answered")[0]
-            raise HandshakeFailed(f"{self._server} failed the handshake: {reason[:300]}") from None
+            reason = self._server.reason(error)
+            raise HandshakeFailed(f"{self._server} failed the handshake: {reason}") from None
         self.sessionless = session.transport.tells_calls_apart
 
     async def _greet_by_either_transport(self, session: Session, job: Job) -> codec.Fields:
         uses_sse = self.uses_sse
         try:
-            return await self._greet(session, job, uses_sse)
+            return await self._step_down(session, job, uses_sse)
         except Rejected as first:
-            if self._server.settings.transport != "auto" or first.backend_status not in (
-                400,
-                404,
-                405,
-                406,
-                415,
-            ):
+            has_a_choice = self._endpoint and self._server.settings.transport == "auto"
+            if not has_a_choice or first.backend_status not in _WRONG_TRANSPORT:
                 raise
             try:
-                greeting = await self._greet(session, job, not uses_sse)
+                greeting = await self._step_down(session, job, not uses_sse)
             except Rejected:
                 raise first from None
             self.uses_sse = not uses_sse
             return greeting
 
-    async def _greet(self, session: Session, job: Job, uses_sse: bool) -> codec.Fields:
-        """Steps down through the revisions, for servers that refuse a newer one instead of countering."""
-        offers = sorted(revisions.LEGACY, key=lambda offer: offer != self.offer)
-        while True:
-            offer = offers.pop(0)
-            await session.transport.close()  # a second `initialize` is fatal to some servers
-            session.transport = self._transport(session, uses_sse)
-            session.usable = True
-            await session.transport.open()
+    async def _step_down(self, session: Session, job: Job, uses_sse: bool) -> codec.Fields:
+        """Tries each revision, for servers that refuse a newer one instead of countering."""
+        *offers, last = sorted(revisions.LEGACY, key=lambda offer: offer != self.offer)
+        for offer in offers:
             try:
-                greeting = await session.request(job, "initialize", self._introduction(session.caller, offer))
+                return await self._greet(session, job, uses_sse, offer)
             except RpcError as error:
-                if not offers or not _may_be_about_the_version(error):
+                if not _may_be_about_the_version(error):
                     raise
-                continue
-            agreed = codec.text(greeting.get("protocolVersion"))
-            metrics.NEGOTIATIONS.labels("backend", offer, metrics.version_label(agreed)).inc()
-            if agreed not in revisions.LEGACY:
-                raise BackendFailure(f"it chose the unknown protocol version {agreed!r:.40}")
-            self.offer, session.revision = offer, revisions.LEGACY[agreed]
-            return greeting
+        return await self._greet(session, job, uses_sse, last)
+
+    async def _greet(self, session: Session, job: Job, uses_sse: bool, offer: str) -> codec.Fields:
+        await session.transport.close()  # a second `initialize` is fatal to some servers
+        transport = session.transport = self._transport(session, uses_sse)
+        session.usable = True
+        await transport.open()
+        greeting = await session.request(job, "initialize", self._introduction(session.caller, offer))
+        agreed = codec.text(greeting.get("protocolVersion"))
+        metrics.NEGOTIATIONS.labels("backend", offer, metrics.version_label(agreed)).inc()
+        if agreed not in revisions.LEGACY:
+            raise RpcError(f"it chose the unknown protocol version {agreed!r:.40}")
+        session.revision = revisions.LEGACY[agreed]
+        transport.begin_session(agreed)
+        # A server that echoes any version may refuse it only now, in the header.
+        await transport.send(jsonrpc.notification(names.INITIALIZED), session.caller, NO_HEADERS, None)
+        self.offer = offer
+        return greeting
 
     def _transport(self, session: Session, uses_sse: bool) -> Transport:
         if self._endpoint is None:
@@ -114,10 +119,7 @@ class Handshake:
         return {"protocolVersion": offer, "capabilities": capabilities, "clientInfo": client.info}
 
     async def _settle_in(self, session: Session, job: Job, greeting: codec.Fields) -> None:
-        transport = session.transport
-        transport.begin_session(session.revision.name)
-        await transport.send(jsonrpc.notification(names.INITIALIZED), session.caller, NO_HEADERS, None)
-        session.can_push = await transport.listen()
+        session.can_push = await session.transport.listen()
         if "roots" in session.caller.client.capabilities or self._server.settings.roots:
             # Servers ask for roots as soon as they can. A round trip keeps that out of the first call.
             await ping(session, job)
@@ -149,4 +151,6 @@ def _is_servers_fault(error: RpcError) -> bool:
 
 
 def _may_be_about_the_version(error: RpcError) -> bool:
-    return type(error) is RpcError or (isinstance(error, Rejected) and error.backend_status in (400, 422))
+    if isinstance(error, Rejected):
+        return error.backend_status in (400, 422) and not isinstance(error, SessionRefused)
+    return type(error) is RpcError and error.code != METHOD_NOT_FOUND

@@ -1,42 +1,18 @@
 """Lends a legacy server's sessions to calls. Every decision is made without awaiting."""
 
 import asyncio
-import enum
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass, field
 
 from gateway.backends.legacy.handshake import Handshake
 from gateway.backends.legacy.session import Session
+from gateway.backends.legacy.slots import Headcount, Slot, Use
 from gateway.backends.server import Server
 from gateway.concurrency import Tasks, outcome_of
-from gateway.config.settings import caller_share
 from gateway.exchange import Caller
-from gateway.protocol.errors import BackendFailure, LimitReached
+from gateway.protocol.errors import BackendFailure, LimitReached, Unavailable
 from gateway.telemetry import log, metrics
-
-
-class Use(enum.Enum):
-    SHARED = enum.auto()
-    EXCLUSIVE = enum.auto()
-    """For a call that may be sent something which does not say whose it is."""
-    WATCH = enum.auto()
-    """Keeps the session open for its notifications, and stands in no call's way."""
-
-
-@dataclass(slots=True, eq=False)
-class Slot:
-    key: Hashable
-    owner: str
-    session: Session
-    opening: asyncio.Task[None] = field(init=False)
-    users: int = 0
-    watchers: int = 0
-    exclusive: bool = False
-    retired: str | None = None
-    """Why it will close when its users are done."""
-
 
 _Waiter = tuple[Caller, asyncio.Future[Slot]]
 
@@ -53,9 +29,7 @@ class Pool:
         """By key, most recently returned last."""
         self._idle: dict[Slot, float] = {}
         """When each fell idle, oldest first."""
-        self._owned: Counter[str] = Counter()
-        """Open and closing sessions, since a process counts until it has exited."""
-        self._total = 0
+        self._count = Headcount(server.settings)
         self._waiting: dict[tuple[Hashable, Use], deque[_Waiter]] = {}
         self._tasks = Tasks()
 
@@ -67,6 +41,7 @@ class Pool:
         return caller.identity.key, caller.client.capabilities_key
 
     async def acquire(self, caller: Caller, use: Use) -> Slot:
+        self._server.require_open()
         if caller.conversation and caller.conversation.ended:
             raise BackendFailure(f"{self._server} no longer has the session of this conversation")
         key = self._key(caller)
@@ -75,7 +50,7 @@ class Pool:
             if not slot.opening.done():
                 await asyncio.wait([slot.opening])
             if slot.opening.cancelled():
-                raise BackendFailure(f"{self._server} was closed during its handshake")
+                raise Unavailable(f"{self._server} was closed during its handshake")
             outcome_of(slot.opening)
         except BaseException:
             self.release(slot, use)
@@ -83,53 +58,37 @@ class Pool:
         return slot
 
     def _lend(self, key: Hashable, caller: Caller, use: Use) -> Slot | None:
-        named = caller.conversation is not None
         for slot in reversed(self._lendable.get(key, {})):
-            if not slot.session.usable:
+            # A pinned conversation must meet the loss of its state, not a fresh session.
+            if slot.session.greeting and not slot.session.usable and not slot.pinned:
                 continue
-            if use is Use.EXCLUSIVE:
-                is_free = not slot.exclusive if named else not slot.users
-            else:
-                is_free = named or use is Use.WATCH or not slot.exclusive
-            if is_free:
+            if slot.admits(use):
                 break
-            if named:
+            if caller.conversation:
                 return None
         else:
             if not (opened := self._open(key, caller)):
                 return None
             slot = opened
         self._idle.pop(slot, None)
-        if use is Use.WATCH:
-            slot.watchers += 1
-        else:
-            slot.users += 1
-            slot.exclusive |= use is Use.EXCLUSIVE
+        slot.enter(use)
         return slot
-
-    def _limit_in_the_way(self, owner: str) -> str | None:
-        settings = self._server.settings
-        share = caller_share(settings.session_limit, settings.max_sessions_per_caller, owner)
-        if self._owned[owner] >= share and share < settings.session_limit:
-            return "max_sessions_per_caller"
-        return "max_sessions" if self._total >= settings.session_limit else None
 
     def _open(self, key: Hashable, caller: Caller) -> Slot | None:
         owner, vacated = caller.identity.key, None
-        if limit := self._limit_in_the_way(owner):
+        if limit := self._count.limit_in_the_way(owner):
             victim = next(self._evictable(owner if limit == "max_sessions_per_caller" else None), None)
             if victim is None:
                 return None
             self._forget(victim, "evicted")
-            self._uncount(victim)
-            vacated = self._tasks.spawn(victim.session.close())
+            self._count.remove(victim.owner)
+            vacated = self._tasks.spawn(victim.hang_up())
         slot = Slot(key, owner, self._new_session(caller))
         slot.opening = self._tasks.spawn(self._shake_hands(slot, vacated))
         slot.session.on_end = lambda: self.retire(slot, "lost")
         self._slots.add(slot)
         self._lendable.setdefault(key, {})[slot] = None
-        self._owned[owner] += 1
-        self._total += 1
+        self._count.add(owner)
         if conversation := caller.conversation:
             conversation.on_end(self, lambda: self._retire_key(key, "ended"))
         return slot
@@ -138,9 +97,11 @@ class Pool:
         """Oldest first, but a conversation's session, whose state would be lost, only as a last resort."""
         for named in (False, True):
             for slot in self._idle:
-                conversation = slot.session.conversation
-                pinned = conversation and conversation.pinned
-                if bool(conversation) == named and owner in (None, slot.owner) and not pinned:
+                if (
+                    bool(slot.session.conversation) == named
+                    and owner in (None, slot.owner)
+                    and not slot.pinned
+                ):
                     yield slot
 
     async def _shake_hands(self, slot: Slot, vacated: asyncio.Task[None] | None) -> None:
@@ -163,12 +124,12 @@ class Pool:
             async with asyncio.timeout(settings.timeout if turn else settings.queue_timeout):
                 return await lent
         except BaseException as error:
-            if lent.done() and not lent.cancelled():
+            if lent.done() and not lent.cancelled() and not lent.exception():
                 self.release(lent.result(), use)
             self._serve_waiters()
             if not isinstance(error, TimeoutError):
                 raise
-        limit = "timeout" if turn else self._limit_in_the_way(caller.identity.key) or "max_sessions"
+        limit = "timeout" if turn else self._count.limit_in_the_way(caller.identity.key) or "max_sessions"
         raise LimitReached(
             f"{self._server} has no free session (backends.{self._server.name}.{limit})",
             status=429 if limit == "max_sessions_per_caller" else 503,
@@ -188,18 +149,14 @@ class Pool:
 
     def release(self, slot: Slot, use: Use) -> None:
         session = slot.session
-        if use is Use.WATCH:
-            slot.watchers -= 1
-        else:
-            slot.users -= 1
-            slot.exclusive &= use is not Use.EXCLUSIVE
+        slot.leave(use)
         unused = not slot.users and not slot.watchers
         if slot.retired:
             self.retire(slot, slot.retired)
         elif session.spoiled and not session.conversation:
             self.retire(slot, session.spoiled)
-        elif unused and not slot.opening.done():
-            self.retire(slot, "abandoned")
+        elif session.conversation and session.conversation.ended:
+            self.retire(slot, "ended")
         elif unused and type(slot.key) is object:
             self.retire(slot, "isolated")
         else:
@@ -219,7 +176,7 @@ class Pool:
             self._forget(slot, slot.retired)
             self._tasks.spawn(self._close(slot))
         conversation = slot.session.conversation
-        if first_time and conversation and conversation.pinned and slot.session.greeting:
+        if first_time and conversation and slot.pinned and slot.session.greeting:
             conversation.end()
 
     def _retire_key(self, key: Hashable, reason: str) -> None:
@@ -247,19 +204,11 @@ class Pool:
         metrics.SESSIONS_CLOSED.labels(self._server.name, reason).inc()
         log.debug("backend_session_closed", backend=self._server.name, reason=reason)
 
-    def _uncount(self, slot: Slot) -> None:
-        self._total -= 1
-        self._owned[slot.owner] -= 1
-        if not self._owned[slot.owner]:
-            del self._owned[slot.owner]
-
     async def _close(self, slot: Slot) -> None:
         try:
-            slot.opening.cancel()
-            await asyncio.wait([slot.opening])
-            await slot.session.close()
+            await slot.hang_up()
         finally:
-            self._uncount(slot)
+            self._count.remove(slot.owner)
             self._serve_waiters()
 
     def sweep(self) -> None:
@@ -272,11 +221,18 @@ class Pool:
         for slot in list(self._slots):
             self.retire(slot, reason)
 
+    def has_open_session(self) -> bool:
+        return any(slot.session.greeting and slot.session.usable for slot in self._slots)
+
     def census(self) -> dict[str, int]:
         waiting = sum(not lent.done() for queue in self._waiting.values() for _, lent in queue)
-        return {"idle": len(self._idle), "busy": self._total - len(self._idle), "waiting": waiting}
+        return {"idle": len(self._idle), "busy": self._count.total - len(self._idle), "waiting": waiting}
 
     async def close(self) -> None:
+        for queue in self._waiting.values():
+            for _, lent in queue:
+                if not lent.done():
+                    lent.set_exception(Unavailable(f"{self._server} has been stopped"))
         for slot in self._slots:
             slot.users = 0
         self.retire_all("shutdown")

@@ -35,7 +35,6 @@ class Session(Connection):
         self.spoiled: str | None = None
         """Why the session must not be lent to another client."""
         self.ended = asyncio.Event()
-        self.on_end: Callable[[], None] = lambda: None
         self._announce = announce
         self._asks: dict[tuple[Job | None, bytes], tuple[Ask, Job | None]] = {}
 

@@ -12,9 +12,18 @@ from gateway.backends.server import Server
 from gateway.backends.transports.endpoint import Endpoint
 from gateway.concurrency import Shared, Tasks
 from gateway.exchange import Call, Caller, Notification, Result
+from gateway.exchange.caller import GATEWAY_CALLER
 from gateway.protocol import codec, errors, headers, names, topics
 from gateway.protocol.codec import Fields
-from gateway.protocol.errors import RpcError, SessionRefused, Unreachable
+from gateway.protocol.errors import (
+    CredentialsRefused,
+    Denied,
+    LimitReached,
+    RpcError,
+    SessionRefused,
+    Unavailable,
+    Unreachable,
+)
 from gateway.telemetry import log
 
 _COMPLETE = codec.raw("complete")
@@ -33,12 +42,14 @@ class ModernBackend:
         self._background = Tasks()
 
     async def _open(self) -> Channel:
+        self._server.require_open()
         self.retire()
-        channel = self._channel = Channel(self._server, self._endpoint)
+        channel = self._channel = Channel(self._server, self._endpoint, GATEWAY_CALLER)
+        channel.on_end = lambda: self.retire() if self._channel is channel else None
         try:
             await channel.transport.open()
         except BaseException:
-            self.retire()
+            channel.on_end()
             raise
         return channel
 
@@ -49,24 +60,13 @@ class ModernBackend:
 
     async def probe(self, caller: Caller, patience: str) -> bool:
         """Whether the server is clearly modern. Raises for what says nothing of its era, such as a 401."""
-        channel = await self._connected()
-        if not channel.proven:
-            channel.caller = caller  # to delete a session that the probe may open
-        for _ in range(2):
-            try:
-                with Job(channel, Call(names.DISCOVER, {}, caller), patience) as job:
-                    found = await channel.exchange(job, names.DISCOVER, {}, with_tasks=False)
-            except RpcError as error:
-                if isinstance(
-                    error, Unreachable | errors.Denied | errors.LimitReached | errors.CredentialsRefused
-                ):
-                    raise
-                if error.code == errors.UNSUPPORTED_VERSION and _lists_version(error.detail("supported")):
-                    continue
-                return False
-            channel.proven = _lists_version(codec.load(found.get("supportedVersions", codec.NULL)))
-            return channel.proven
-        return False
+        if not self._endpoint:
+            return await _answers_as_modern(await self._connected(), caller, patience)
+        channel = Channel(self._server, self._endpoint, caller)
+        try:
+            return await _answers_as_modern(channel, caller, patience)
+        finally:
+            self._background.spawn(channel.close())  # deletes any session that the probe has opened
 
     async def call(self, call: Call) -> Result:
         call.served.backend_version = VERSION
@@ -90,14 +90,11 @@ class ModernBackend:
         call = job.call
         try:
             fields = await channel.exchange(job, call.method, params, with_tasks=call.wants_task)
+        except SessionRefused:  # the process ended before the request was sent
+            raise Unreachable(f"{self._server} has just exited") from None
         except RpcError as error:
-            if isinstance(error, SessionRefused):  # the process ended before the request was sent
-                raise Unreachable(f"{self._server} has just exited") from None
-            if (
-                error.code == errors.INVALID_PARAMS
-                and call.method == names.READ_RESOURCE
-                and error.detail("uri")
-            ):
+            is_read = call.method == names.READ_RESOURCE
+            if is_read and error.code == errors.INVALID_PARAMS and error.detail("uri"):
                 error.code = errors.RESOURCE_NOT_FOUND
             if not _wants_only_tasks(error) or call.method != names.CALL_TOOL:
                 raise
@@ -158,6 +155,22 @@ class ModernBackend:
         await self._background.close(grace=5)
         self.retire()
         await self._background.close(grace=5)
+
+
+async def _answers_as_modern(channel: Channel, caller: Caller, patience: str) -> bool:
+    for _ in range(2):
+        try:
+            with Job(channel, Call(names.DISCOVER, {}, caller), patience) as job:
+                found = await channel.exchange(job, names.DISCOVER, {}, with_tasks=False)
+        except (Unreachable, Unavailable, Denied, LimitReached, CredentialsRefused):
+            raise
+        except RpcError as error:
+            if error.code == errors.UNSUPPORTED_VERSION and _lists_version(error.detail("supported")):
+                continue
+            return False
+        channel.proven = _lists_version(codec.load(found.get("supportedVersions", codec.NULL)))
+        return channel.proven
+    return False
 
 
 def _lists_version(versions: object) -> bool:

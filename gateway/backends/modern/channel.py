@@ -9,17 +9,16 @@ from gateway.backends.transports.endpoint import Endpoint
 from gateway.backends.transports.http import StreamableHttp
 from gateway.backends.transports.stdio import Stdio
 from gateway.exchange import Caller, Notification
-from gateway.exchange.caller import GATEWAY_CALLER
 from gateway.protocol import codec, headers, jsonrpc, names, results, revisions
-from gateway.protocol.errors import BackendFailure
+from gateway.protocol.errors import BackendFailure, RpcError
 
 VERSION = revisions.LATEST_MODERN.name
 _LATE_LOG_WINDOW = 5.0
 
 
 class Channel(Connection):
-    def __init__(self, server: Server, endpoint: Endpoint | None) -> None:
-        super().__init__(server, GATEWAY_CALLER)
+    def __init__(self, server: Server, endpoint: Endpoint | None, caller: Caller) -> None:
+        super().__init__(server, caller)
         self._over_http = endpoint is not None
         self.transport = StreamableHttp(endpoint, self) if endpoint else Stdio(server, self)
         self.proven = False
@@ -93,6 +92,10 @@ class Channel(Connection):
     def distrust(self) -> None:
         self.server.may_have_changed |= self.usable and self.proven
         super().distrust()
+
+    def lose(self, error: RpcError) -> None:
+        super().lose(error)
+        self.on_end()
 
 
 def _introduction(caller: Caller, with_tasks: bool) -> dict[str, Any]:

@@ -2,8 +2,11 @@
 
 import asyncio
 import contextlib
+import os
 import re
+import socket
 import ssl
+import sys
 from collections.abc import Mapping
 
 import aiohttp
@@ -13,11 +16,12 @@ from gateway import __version__
 from gateway.backends.server import Server
 from gateway.config.backend import BackendTls
 from gateway.exchange import Caller
-from gateway.protocol import codec
+from gateway.protocol import codec, errors
 from gateway.protocol.errors import (
     BackendFailure,
     CredentialsRefused,
     Denied,
+    Interrupted,
     LimitReached,
     Rejected,
     RpcError,
@@ -35,6 +39,26 @@ _SESSION_REFUSAL = re.compile(
     rb"|session.{0,60}(not[ _]found|invalid|expired|unknown|terminated|closed|required|not exist|gone)",
     re.IGNORECASE,
 )
+# A modern server gives these a 4xx status even when a tool raised them.
+_CODES_OF_A_TOOL = (errors.INVALID_PARAMS, errors.INTERNAL_ERROR, errors.MISSING_CAPABILITY)
+
+
+class NoConnection(Unreachable):
+    """Nothing answers at the address."""
+
+
+class SessionLost(Interrupted):
+    """The server says that the session is gone, in a way that does not prove that nothing ran."""
+
+
+def _probing_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    """A stream may be silent for hours, and only TCP can find out that its other end has vanished."""
+    opened = socket.socket(*address[:3])
+    opened.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    if sys.platform == "linux":
+        opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 30)
+        opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 5)
+    return opened
 
 
 def tls_context(settings: BackendTls) -> ssl.SSLContext:
@@ -63,10 +87,13 @@ class Endpoint:
         self._http: aiohttp.ClientSession | None = None
 
     def _client(self) -> aiohttp.ClientSession:
-        if self._http is None:
+        if self._http is None or self._http.closed:
+            self.server.require_open()
             self._http = aiohttp.ClientSession(
                 # The limits on calls and streams bound the connections; a queue here would only hide them.
-                connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE, ssl=self._tls),
+                connector=aiohttp.TCPConnector(
+                    limit=0, keepalive_timeout=_KEEP_ALIVE, ssl=self._tls, socket_factory=_probing_socket
+                ),
                 cookie_jar=aiohttp.DummyCookieJar(),
                 timeout=aiohttp.ClientTimeout(total=None, connect=self.server.settings.connect_timeout),
                 max_field_size=_MAX_HEADER,
@@ -97,23 +124,24 @@ class Endpoint:
             except aiohttp.ClientError:
                 raise self.server.interrupted("dropped the connection") from None
             if not 300 <= response.status < 400:
-                if url is None:
+                # Any other redirect may be meant for this one caller or request.
+                if target is not self.url and str(target).rstrip("/") == str(self.url).rstrip("/"):
                     self.url = target
                 return response
             response.release()
             target = self._redirected(target, response)
         raise Unreachable(f"{self.server} redirects in a loop")
 
-    def _unreachable(self, error: OSError) -> Unreachable:
+    def _unreachable(self, error: OSError) -> NoConnection:
         if isinstance(error, TimeoutError):
             reason = f"no connection within backends.{self.server.name}.connect_timeout"
         elif isinstance(error, aiohttp.ClientSSLError):
             reason = f"the TLS handshake failed (see backends.{self.server.name}.tls)"
-        elif isinstance(error, aiohttp.ClientConnectorDNSError):
+        elif isinstance(error, aiohttp.ClientConnectorDNSError | socket.gaierror):
             reason = "its host name does not resolve"
         else:
-            reason = "the connection was refused"
-        return Unreachable(f"{self.server} cannot be reached: {reason}")
+            reason = os.strerror(error.errno).lower() if error.errno else "the connection failed"
+        return NoConnection(f"{self.server} cannot be reached: {reason}")
 
     def _redirected(self, source: URL, response: aiohttp.ClientResponse) -> URL:
         keeps_request = response.status in (307, 308) or response.method == "GET"
@@ -149,9 +177,12 @@ class Endpoint:
         status, challenge = response.status, response.headers.get("WWW-Authenticate")
         body = await read_start(response, _MAX_ERROR_BODY)
         error, is_answer = _json_rpc_error(body, request_id)
-        refuses_session = in_session and 400 <= status < 500 and not challenge and status != 429
-        if refuses_session and (_SESSION_REFUSAL.search(body) or (status in (404, 410) and not is_answer)):
-            return SessionRefused(f"{self.server} refuses its own session (HTTP {status})")
+        about_session = _SESSION_REFUSAL.search(body) or (status in (404, 410) and not is_answer)
+        if in_session and about_session and not challenge and status != 429:
+            if status < 500:
+                return SessionRefused(f"{self.server} refuses its own session (HTTP {status})")
+            if not is_answer:
+                return self.server.interrupted(f"lost its session (HTTP {status})", SessionLost)
         if status in (401, 403) or (challenge and status < 500):
             if caller.identity.relayed and self._relays_credentials:
                 headers = {"WWW-Authenticate": challenge} if challenge else None
@@ -165,7 +196,12 @@ class Endpoint:
             wait = response.headers.get("Retry-After", "")
             seconds = int(wait) if wait.isdecimal() and len(wait) < 9 else 1
             return LimitReached(f"{self.server} is limiting requests", status=429, retry_after=seconds)
-        if error and is_answer:
+        # Some legacy servers echo the id as they turn away a modern request for having no session.
+        if (
+            error
+            and is_answer
+            and not (about_session and status == 400 and error.code not in _CODES_OF_A_TOOL)
+        ):
             return error
         said = f": {error.message[:200]}" if error else ""
         if status >= 500:

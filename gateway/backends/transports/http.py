@@ -21,6 +21,9 @@ _GET_PATIENCE = 0.5  # some servers send a stream's headers only with its first 
 _LINGER = 1.0
 _DELETE_TIMEOUT = 2.0
 _RESUME_ATTEMPTS = 3
+_LONGEST_PAUSE = 30.0
+_STEADY_AFTER = 10.0
+_NOT_A_STREAM = ("application/json", "text/html")
 
 
 class StreamableHttp(Transport):
@@ -78,21 +81,21 @@ class StreamableHttp(Transport):
             pending.stop_reading = response.close
         try:
             read = response.content.readany
-            while (chunk := await read()) and not chunk.lstrip(_LEADING_NOISE):
+            while (chunk := await read()) and not (chunk := chunk.lstrip(_LEADING_NOISE)):
                 pass
-            if chunk.lstrip(_LEADING_NOISE).startswith((b"{", b"[")):
+            if chunk.startswith((b"{", b"[")):
                 self._receiver.receive(await self._whole_body(response, chunk), pending)
                 return earlier
             parser = sse.Parser(self._server.limits.max_response_size, earlier)
             while chunk:
-                for kind, data in parser.feed(chunk):
-                    if kind == b"message" and data:
-                        self._receiver.receive(data, pending)
+                self._deliver(parser.feed(chunk), pending)
                 if pending:
                     if pending.reply.done():
-                        break
+                        return parser
                     await pending.drained()
                 chunk = await read()
+            if pending and not parser.last_id:  # the last event may lack its blank line
+                self._deliver(parser.feed(b"\n\n"), pending)
         except aiohttp.ClientError:
             pass  # the same as an early end, which the callers handle
         except sse.TooLarge:
@@ -103,6 +106,11 @@ class StreamableHttp(Transport):
             else:
                 response.close()
         return parser or earlier
+
+    def _deliver(self, events: list[tuple[bytes, bytes]], pending: Pending | None) -> None:
+        for kind, data in events:
+            if kind == b"message" and data:
+                self._receiver.receive(data, pending)
 
     async def _whole_body(self, response: aiohttp.ClientResponse, chunk: bytes) -> bytes:
         chunks, size = [], 0
@@ -125,7 +133,7 @@ class StreamableHttp(Transport):
         """Asks for the rest of a response's stream. The request itself is not sent again."""
         backoff, failures = Backoff(0.05, 2), 0
         while not pending.reply.done() and failures < _RESUME_ATTEMPTS:
-            await asyncio.sleep(parser.retry or backoff.next())
+            await asyncio.sleep(min(parser.retry or backoff.next(), _LONGEST_PAUSE))
             try:
                 response = await self._get(caller, parser)
             except RpcError:
@@ -141,39 +149,43 @@ class StreamableHttp(Transport):
 
     async def listen(self) -> bool:
         tried = asyncio.Event()
+        self._has_stream = True  # until the server says otherwise
         self._tasks.spawn(self._hold_stream(tried))
-        if not await wait_for_event(tried, _GET_PATIENCE):
-            self._has_stream = True
+        await wait_for_event(tried, _GET_PATIENCE)
         return self._has_stream
 
     async def _hold_stream(self, tried: asyncio.Event) -> None:
-        backoff, parser = Backoff(0.1, 30), None
-        while True:
-            began = time.monotonic()
+        # A server that is down is asked again sooner, as its return is how a restart is noticed.
+        when_up, when_down = Backoff(0.1, _LONGEST_PAUSE), Backoff(0.1, 2)
+        parser, had_stream = None, False
+        while self._has_stream:
+            began, backoff = time.monotonic(), when_up
             try:
                 response = await self._get(self._receiver.caller, parser)
-                if response.status == 200 and response.content_type != "application/json":
-                    self._has_stream = True
+                if response.status == 200 and response.content_type not in _NOT_A_STREAM:
+                    had_stream = True
                     tried.set()
                     parser = await self._read(response, None, parser)
-                elif not await self._worth_retrying(response, resumed=parser is not None):
-                    self._has_stream = False
-                    return
+                elif response.status >= 500:
+                    response.close()
+                    backoff = when_down if had_stream else when_up
                 else:
+                    self._has_stream = await self._worth_retrying(response, had_stream, parser is not None)
                     parser = None
             except BackendFailure:
-                # The server is down: look again soon, as its return is how a restart is noticed.
-                backoff = Backoff(min(backoff.next() * 2, 2), 30)
-            finally:
-                tried.set()
-            if time.monotonic() - began > 10:
-                backoff = Backoff(0.1, 30)
-            await asyncio.sleep(max(backoff.next(), (parser and parser.retry) or 0))
+                backoff = when_down
+            tried.set()
+            if time.monotonic() - began > _STEADY_AFTER:
+                when_up.reset()
+                when_down.reset()
+            await asyncio.sleep(min(max(backoff.next(), (parser and parser.retry) or 0), _LONGEST_PAUSE))
 
-    async def _worth_retrying(self, response: aiohttp.ClientResponse, resumed: bool) -> bool:
+    async def _worth_retrying(
+        self, response: aiohttp.ClientResponse, had_stream: bool, resumed: bool
+    ) -> bool:
         failure = await self._failure(response, self._receiver.caller, None)
-        if not self._has_stream:  # there never was one, so a refusal says nothing of the session
-            return response.status >= 500
+        if not had_stream:  # so a refusal says nothing of the session
+            return response.status in (409, 429)
         if isinstance(failure, SessionRefused):
             self._receiver.lose(failure)
             return False

@@ -36,11 +36,11 @@ class HttpSse(Transport):
         address = await announced
         if address is None:
             raise Rejected(f"{self._server} announced no HTTP+SSE endpoint")
-        self._addresses = self._resolve(address.decode(errors="replace").strip())
+        self._addresses = self._resolve(response.url, address.decode(errors="replace").strip())
 
-    def _resolve(self, announced: str) -> list[URL]:
+    def _resolve(self, stream: URL, announced: str) -> list[URL]:
         """The address as announced, then under each path prefix that a proxy may hide from the server."""
-        base = self._endpoint.url
+        base = self._endpoint.url.join(stream.relative())  # with any credentials in the configured URL
         address = self._endpoint.same_origin(base, announced)
         if address is None:
             raise BackendFailure(f"{self._server} announced an HTTP+SSE endpoint on another origin")

@@ -12,7 +12,7 @@ from gateway.backends.transports import Pending, Receiver, Transport
 from gateway.concurrency import wait_for_event
 from gateway.exchange import Caller
 from gateway.protocol import codec, sse
-from gateway.protocol.errors import LimitReached, Unreachable
+from gateway.protocol.errors import LimitReached, SessionRefused, Unreachable
 from gateway.telemetry import log
 
 INHERITED_VARIABLES = ("HOME", "LANG", "LC_ALL", "LOGNAME", "PATH", "SHELL", "TERM", "TMPDIR", "TZ", "USER")
@@ -32,12 +32,14 @@ class Stdio(Transport, asyncio.SubprocessProtocol):
         self._process: asyncio.SubprocessTransport | None = None
         self._stderr = b""
         self._noise = 0
-        self._exited = asyncio.Event()
-        self._ended = False
+        self._gone = asyncio.Event()
+        """The child has exited, and nothing that it started holds its pipes."""
+        self._dying = self._ended = False
 
     async def open(self) -> None:
         settings = self._server.settings
         assert settings.command
+        self._server.require_open()
         environment = {name: os.environ[name] for name in INHERITED_VARIABLES if name in os.environ}
         spawn = asyncio.get_running_loop().subprocess_exec(
             lambda: self,
@@ -64,10 +66,9 @@ class Stdio(Transport, asyncio.SubprocessProtocol):
     async def send(
         self, body: bytes, caller: Caller, headers: Mapping[str, str], pending: Pending | None
     ) -> None:
-        stdin = self._stdin()
-        if stdin.is_closing():
-            self._end("closed its input")
-            raise self._server.interrupted("closed its input")
+        if self._ended or (stdin := self._stdin()).is_closing():
+            self._end_soon()
+            raise SessionRefused(f"{self._server} has exited or closed its input")
         if stdin.get_write_buffer_size() > 4 * self._server.limits.max_request_size:
             raise LimitReached(f"{self._server} has four times limits.max_request_size of input still unread")
         stdin.write(codec.one_line(body) + b"\n")
@@ -90,9 +91,9 @@ class Stdio(Transport, asyncio.SubprocessProtocol):
                 self._skip_noise(line)
 
     def _skip_noise(self, line: bytes) -> None:
-        noise, start, rest = line.partition(b'{"jsonrpc"')
-        if noise and start:  # a prompt or a progress bar that ended in no line break
-            self._receiver.receive(start + rest, None)
+        noise, brace, rest = line.partition(b'{"')
+        if noise and b'"method"' not in rest:  # a response may follow a prompt that ended in no line break
+            self._receiver.receive(brace + rest, None)
         self._noise += 1
         if self._noise <= _LOGGED_NOISE_LINES:
             text = noise.partition(b"{")[0][:200].decode(errors="replace")  # JSON may hold arguments
@@ -103,26 +104,33 @@ class Stdio(Transport, asyncio.SubprocessProtocol):
             self._end_soon()
 
     def process_exited(self) -> None:
-        self._exited.set()
         self._end_soon()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._gone.set()
+        self._end()
 
     def _end_soon(self) -> None:
         """The exit status and the last output arrive in either order."""
-        if not self._ended:
-            asyncio.get_running_loop().call_later(_LAST_OUTPUT_WAIT, self._end, "closed its output")
+        if not self._ended and not self._dying:
+            self._dying = True
+            asyncio.get_running_loop().call_later(_LAST_OUTPUT_WAIT, self._end)
             self._receiver.distrust()
 
-    def _end(self, what: str) -> None:
+    def _end(self) -> None:
         if self._ended or not self._process:
             return
         self._ended = True
-        if (status := self._process.get_returncode()) is not None:
-            what = f"exited with status {status}"
+        status = self._process.get_returncode()
+        what = "closed its pipes" if status is None else f"exited with status {status}"
         stderr = self._stderr.decode(errors="replace")
         log.warning("child_ended", backend=self._server.name, reason=what, stderr=stderr)
         self._receiver.lose(self._server.interrupted(what))
 
     async def close(self) -> None:
+        if self._dying:  # by itself, and the operator will want its last words
+            await wait_for_event(self._gone, _LAST_OUTPUT_WAIT)
+            self._end()
         self._ended = True
         self._receiver.lose(self._server.interrupted("was stopped"))
         if self._spawning:
@@ -131,12 +139,12 @@ class Stdio(Transport, asyncio.SubprocessProtocol):
             return
         try:
             self._stdin().close()
-            if not await wait_for_event(self._exited, _GRACE):
+            if not await wait_for_event(self._gone, _GRACE):
                 self._signal(process, signal.SIGTERM)
-                await wait_for_event(self._exited, _GRACE)
+                await wait_for_event(self._gone, _GRACE)
         finally:
             self._signal(process, signal.SIGKILL)  # also whatever the child left behind
-            await wait_for_event(self._exited, _GRACE)
+            await wait_for_event(self._gone, _GRACE)
             process.close()
             self._process = None
 
