@@ -1,10 +1,12 @@
 """The settings of one backend."""
 
+import re
 import shlex
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
+from gateway.config.policy import Filters
 from gateway.config.types import (
     Count,
     Duration,
@@ -55,8 +57,19 @@ class BackendTls(Section):
         return self
 
 
-class BackendSettings(Section):
-    ROUTING: ClassVar[set[str]] = set()
+def _part_of_a_name(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_-]{0,41}", text):
+        raise ValueError("expected up to 41 letters, digits, '_' and '-'")
+    return text
+
+
+class HandleSettings(Section):
+    name: Annotated[str, Field(min_length=1), AfterValidator(_part_of_a_name)] = "workspace"
+    idle: Timeout = 1800
+
+
+class BackendSettings(Filters):
+    ROUTING: ClassVar[set[str]] = {"prefix", "tools", "prompts", "resources", "max_calls", "handles"}
     """Settings that act in front of the backend, so that a reload can change them and keep its sessions."""
 
     url: HttpUrl | None = None
@@ -73,7 +86,8 @@ class BackendSettings(Section):
     forward_headers: Annotated[list[HeaderName], OneOrMany] = []
     tls: BackendTls | None = None
 
-    sessions: Literal["pooled", "sticky", "isolated"] = "pooled"
+    sessions: Literal["pooled", "sticky", "isolated", "handles"] = "pooled"
+    handles: HandleSettings = Field(default_factory=HandleSettings)
     max_sessions: Count | None = None
     max_sessions_per_caller: Count | None = None
     session_idle: Timeout = 300
@@ -88,6 +102,9 @@ class BackendSettings(Section):
     restart_grace: Duration = 1
     safe_to_repeat: Annotated[list[str], OneOrMany] = []
     cache: CacheSettings = Field(default_factory=CacheSettings)
+
+    prefix: Annotated[str, AfterValidator(_part_of_a_name)] | None = None
+    max_calls: Count | None = None
 
     @field_validator("headers", "forward_headers")
     @classmethod
@@ -121,6 +138,8 @@ class BackendSettings(Section):
                 raise ValueError(f"'{min(idle)}' applies only to a backend with '{kind}'")
         if self.era == "modern" and (idle := given.intersection(_ONLY_FOR_LEGACY)):
             raise ValueError(f"'{min(idle)}' does nothing with 'era: modern'")
+        if "handles" in given and self.sessions != "handles":
+            raise ValueError("'handles' does nothing without 'sessions: handles'")
         return self
 
     @property

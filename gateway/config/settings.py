@@ -1,13 +1,15 @@
 """The settings of the gateway as a whole. docs/configuration.md explains each."""
 
+import fnmatch
 import math
 import re
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, ValidationInfo, field_validator, model_validator
 from yarl import URL
 
 from gateway.config.backend import BackendSettings
+from gateway.config.policy import RateSetting, Rule
 from gateway.config.types import (
     Count,
     Duration,
@@ -52,11 +54,14 @@ class Limits(Section):
     read_timeout: Timeout = 60
     write_timeout: Timeout = 30
     keep_alive: Timeout = 15
+    merge_timeout: Timeout = 3
+    rate: RateSetting | None = None
 
 
 class LogSettings(Section):
     level: Literal["debug", "info", "warning", "error"] = "info"
     format: Literal["auto", "json", "text"] = "auto"
+    audit: bool = False
 
 
 class ListenerTls(Section):
@@ -73,6 +78,12 @@ def _backend_name(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,39}", name):
         raise ValueError("a backend's name has up to 40 letters, digits, '_' and '-'")
     return name
+
+
+def prefixes(backends: dict[str, BackendSettings]) -> dict[str, str]:
+    """What the names of each backend's tools and prompts start with on /mcp."""
+    default = "{}_" if len(backends) > 1 else ""
+    return {name: default.format(name) if b.prefix is None else b.prefix for name, b in backends.items()}
 
 
 Origin = Annotated[HttpUrl, AfterValidator(lambda url: str(URL(url).origin()))]
@@ -109,7 +120,25 @@ class Settings(Section):
     backends: Annotated[
         dict[Annotated[str, AfterValidator(_backend_name)], BackendSettings], Field(min_length=1)
     ]
+    policy: list[Rule] = []
     limits: Limits = Field(default_factory=Limits)
+
+    @field_validator("backends")
+    @classmethod
+    def _prefixes_differ(cls, backends: dict[str, BackendSettings]) -> dict[str, BackendSettings]:
+        owners: dict[str, str] = {}
+        for name, prefix in prefixes(backends).items():
+            if (other := owners.setdefault(prefix, name)) != name:
+                raise ValueError(f"the prefixes of '{other}' and '{name}' collide: both are '{prefix}'")
+        return backends
+
+    @field_validator("policy")
+    @classmethod
+    def _rules_name_backends(cls, rules: list[Rule], info: ValidationInfo) -> list[Rule]:
+        for pattern in (pattern for rule in rules for pattern in rule.backends):
+            if "backends" in info.data and not fnmatch.filter(info.data["backends"], pattern):
+                raise ValueError(f"no backend is named '{pattern}'")
+        return rules
 
     @field_validator("store")
     @classmethod

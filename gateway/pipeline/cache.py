@@ -35,6 +35,16 @@ class Memory(TLRUCache[Hashable, _Entry]):
     def __init__(self, size: int) -> None:
         super().__init__(size, lambda _, entry, __: entry.keep_until, getsizeof=lambda entry: entry.size)
 
+    def keep(self, key: Hashable, result: Result, until: float) -> None:
+        """For a stage that holds on to a result of its own, within the same bound."""
+        self.pop(key, None)
+        if (size := result.size() + _ENTRY_OVERHEAD) <= self.maxsize:
+            self[key] = _Entry(result, "", 0, until, size)
+
+    def recall(self, key: Hashable) -> Result | None:
+        entry = self.get(key)
+        return entry.result if entry else None
+
 
 class Cache:
     def __init__(self, name: str, memory: Memory, inner: Handler) -> None:

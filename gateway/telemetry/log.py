@@ -116,6 +116,11 @@ def error(event: str, **fields: Any) -> None:
     write("error", event, fields)
 
 
+def audit(**fields: Any) -> None:
+    """Written whatever the level."""
+    _writer.add({"time": datetime.now(UTC), "level": "info", "event": "audit", **fields})
+
+
 def crash(cause: BaseException) -> None:
     """Reports a bug in the gateway. The exception's text is left out, as it may quote a payload."""
     error("crash", error=type(cause).__name__, traceback="".join(traceback.format_tb(cause.__traceback__)))

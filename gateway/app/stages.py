@@ -1,0 +1,55 @@
+"""The stages that a route puts before its backends. One that is not configured is left out."""
+
+from collections.abc import Mapping
+
+from gateway.cluster import Node
+from gateway.concurrency import Tasks
+from gateway.config import Settings
+from gateway.config.settings import prefixes
+from gateway.exchange import Handler
+from gateway.pipeline.audit import Audit
+from gateway.pipeline.cache import Memory
+from gateway.pipeline.handles import Handles, Workspaces
+from gateway.pipeline.limits import ConcurrencyLimit, Counts, RateLimit
+from gateway.pipeline.merge import Links, Member, Merge, Namespace
+from gateway.pipeline.policy import Policy
+
+
+class Stages:
+    """Holds what the stages must keep across reloads."""
+
+    def __init__(self, node: Node) -> None:
+        self._tasks = Tasks()
+        self._counts = Counts(node, self._tasks)
+        self._workspaces = Workspaces(node)
+        self._links = Links(node)
+
+    def build(
+        self, settings: Settings, upstreams: Mapping[str, Handler], memory: Memory
+    ) -> tuple[Handler, dict[str, Handler]]:
+        """The handlers of /mcp and of each /mcp/<name>."""
+        prefix_of = prefixes(settings.backends)
+        namespace = Namespace(prefix_of.values())
+        members = []
+        for name, backend in settings.backends.items():
+            handler = upstreams[name]
+            if backend.max_calls:
+                handler = ConcurrencyLimit(name, backend.max_calls, self._counts, handler)
+            policy = Policy(name, backend, settings.policy, handler)
+            if policy.has_rules:
+                handler = policy
+            if backend.sessions == "handles":
+                handler = Handles(name, backend, self._workspaces, handler)
+            members.append(Member(name, prefix_of[name], handler, policy.forbids, namespace, memory))
+        whole = members[0].handler
+        if any(prefix_of.values()):
+            whole = Merge(members, namespace, settings.limits.merge_timeout, memory, self._links, self._tasks)
+        return self._guarded(settings, whole), {m.name: self._guarded(settings, m.handler) for m in members}
+
+    def _guarded(self, settings: Settings, handler: Handler) -> Handler:
+        if settings.limits.rate:
+            handler = RateLimit(settings.limits.rate, self._counts, handler)
+        return Audit(handler) if settings.log.audit else handler
+
+    async def close(self) -> None:
+        await self._tasks.close()

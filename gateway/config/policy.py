@@ -1,0 +1,77 @@
+"""The settings that say who may use what, and how often."""
+
+import contextlib
+import fnmatch
+import re
+from typing import Annotated, Any, NamedTuple, Self
+
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, model_validator
+
+from gateway.config.types import OneOrMany, Section, Timeout
+
+Texts = Annotated[list[str], OneOrMany]
+SomeTexts = Annotated[Texts, Field(min_length=1)]
+
+
+class Patterns(Section):
+    allow: Texts = ["*"]
+    deny: Texts = []
+
+
+class Filters(Section):
+    tools: Patterns | None = None
+    prompts: Patterns | None = None
+    resources: Patterns | None = None
+
+    @model_validator(mode="after")
+    def _none_is_blank(self) -> Self:
+        for kind in Filters.model_fields.keys() & self.model_fields_set:
+            if getattr(self, kind) is None:
+                raise ValueError(f"'{kind}' needs 'allow' or 'deny'")
+        return self
+
+
+class Callers(Section):
+    """A caller fits if it fits every setting given, and a setting if it has any of its values."""
+
+    name: SomeTexts = []
+    scope: SomeTexts = []
+    claims: dict[str, SomeTexts] = {}
+
+    @model_validator(mode="after")
+    def _says_something(self) -> Self:
+        if not (self.name or self.scope or self.claims):
+            raise ValueError("give 'name', 'scope' or 'claims'")
+        return self
+
+
+class Rule(Filters):
+    when: Callers | None = None
+    unless: Callers | None = None
+    backends: SomeTexts = ["*"]
+
+    @model_validator(mode="after")
+    def _restricts(self) -> Self:
+        if not (self.tools or self.prompts or self.resources):
+            raise ValueError("a rule needs 'tools', 'prompts' or 'resources'")
+        return self
+
+    def covers(self, backend: str) -> bool:
+        return any(fnmatch.fnmatchcase(backend, pattern) for pattern in self.backends)
+
+
+class Rate(NamedTuple):
+    requests: int
+    seconds: float
+
+
+def _rate(value: Any) -> Rate:
+    if isinstance(value, Rate):
+        return value
+    if match := re.fullmatch(r"0*([1-9]\d*) */ *([\d.]*)([a-z]+)", str(value).strip()):
+        with contextlib.suppress(ValidationError):
+            return Rate(int(match[1]), TypeAdapter(Timeout).validate_python((match[2] or "1") + match[3]))
+    raise ValueError("expected a rate such as 100/s, 600/m or 50/10s")
+
+
+RateSetting = Annotated[Rate, BeforeValidator(_rate)]

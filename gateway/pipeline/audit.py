@@ -1,0 +1,46 @@
+"""One line for each tool call: who, what and how it ended. Never its arguments, result or error text."""
+
+import asyncio
+import time
+
+from gateway.exchange import Call, Handler, Result
+from gateway.protocol import names, results
+from gateway.protocol.errors import RpcError
+from gateway.telemetry import log
+
+
+class Audit:
+    def __init__(self, inner: Handler) -> None:
+        self._next = inner
+
+    async def call(self, call: Call) -> Result:
+        if call.method != names.CALL_TOOL:
+            return await self._next.call(call)
+        began, outcome = time.perf_counter(), "crash"
+        try:
+            result = await self._next.call(call)
+            outcome = _outcome_of(result)
+            return result
+        except RpcError as error:
+            outcome = error.outcome
+            raise
+        except asyncio.CancelledError:
+            outcome = "cancelled"
+            raise
+        finally:
+            if outcome != "forwarded":  # the owner writes it
+                log.audit(
+                    caller=call.caller.identity.name,
+                    client=call.caller.client.name,
+                    backend=call.served.backend,
+                    tool=(call.name or "")[:200],
+                    outcome=outcome,
+                    resumed=call.pinned_to is not None,
+                    ms=round((time.perf_counter() - began) * 1000, 2),
+                )
+
+
+def _outcome_of(result: Result) -> str:
+    if result.kind != "complete":
+        return result.kind[:50]
+    return "tool_error" if results.is_tool_error(result.fields) else "ok"

@@ -1,0 +1,204 @@
+"""`sessions: handles`: a conversation that a stateless client names in an argument of each tool call."""
+
+import asyncio
+import secrets
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from gateway.cluster import Node
+from gateway.config import BackendSettings
+from gateway.exchange import Call, Conversation, Handler, Result
+from gateway.pipeline.subjects import Subject, Unknown
+from gateway.protocol import codec, names, results
+from gateway.protocol.errors import BackendFailure, LimitReached
+from gateway.telemetry import log
+
+_FORMAT = b"\x01"
+_ID_SIZE = 6
+"""The seal keeps a handle from being guessed. It is short because a model has to copy it."""
+
+
+@dataclass(slots=True, eq=False)
+class Workspace:
+    conversation: Conversation
+    calls: int = 0
+    expiry: asyncio.TimerHandle | None = None
+
+
+class Workspaces:
+    """Those that this process holds. They outlive a reload."""
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._open: dict[bytes, Workspace] = {}
+        self.counts: Counter[str] = Counter()
+
+    def open(self, backend: str, caller: str) -> tuple[str, Workspace]:
+        id = secrets.token_bytes(_ID_SIZE)
+        workspace = self._open[id] = Workspace(Conversation(pinned=True))
+        self.counts[backend] += 1
+
+        def forget() -> None:
+            del self._open[id]
+            self.counts[backend] -= 1
+            if workspace.expiry:
+                workspace.expiry.cancel()
+
+        workspace.conversation.on_end(self, forget)
+        handle = self._node.sealer.seal(_purpose(backend, caller), _FORMAT + id + self._node.address.encode())
+        return handle, workspace
+
+    def find(self, backend: str, caller: str, handle: str) -> Workspace | None:
+        """None for one that has ended, and for another caller's. Raises Elsewhere for another process's."""
+        opened = self._node.sealer.open(_purpose(backend, caller), handle)
+        if not opened or not opened.startswith(_FORMAT):
+            return None
+        id, owner = opened[1 : 1 + _ID_SIZE], opened[1 + _ID_SIZE :].decode()
+        return self._open.get(id) if self._node.owns(owner) else None
+
+
+def _purpose(backend: str, caller: str) -> str:
+    return f"handle:{backend}:{caller}"
+
+
+class Handles:
+    def __init__(
+        self, backend: str, settings: BackendSettings, workspaces: Workspaces, inner: Handler
+    ) -> None:
+        self._backend = backend
+        self._limit = settings.session_limit
+        self._idle = settings.handles.idle
+        self._noun = noun = settings.handles.name
+        self._opener, self._closer, self._argument = f"open_{noun}", f"close_{noun}", f"{noun}_handle"
+        self._workspaces = workspaces
+        self._next = inner
+
+    async def call(self, call: Call) -> Result:
+        if call.method == names.LIST_TOOLS:
+            listed = await self._next.call(call)
+            in_conversation = call.caller.conversation is not None
+            return listed.derived((self, in_conversation), lambda: self._list(listed, in_conversation))
+        # A client that is in a conversation has a session of its own already.
+        if call.method != names.CALL_TOOL or call.caller.conversation:
+            return await self._next.call(call)
+        call.served.backend = self._backend
+        if call.name == self._opener:
+            return await self._open(call)
+        arguments = codec.fields(call.params.get("arguments")) or {}
+        handle = codec.text(arguments.pop(self._argument, None))
+        if not handle:
+            await self._insist_on_known_tool(call)
+            return _tool_error(f"'{self._argument}' is required. {self._advice}")
+        workspace = self._workspaces.find(self._backend, call.caller.identity.key, handle)
+        if workspace is None:
+            return _tool_error(f"This {self._noun} is unknown, closed or expired. {self._advice}")
+        if call.name == self._closer:
+            workspace.conversation.end()
+            return Result(codec.to_fields({"content": [results.text_block(f"The {self._noun} is closed.")]}))
+        try:
+            return await self._within(
+                workspace, call.but(params={**call.params, "arguments": codec.raw(arguments)})
+            )
+        except BackendFailure as failure:
+            if not workspace.conversation.ended:
+                raise
+            return _tool_error(f"{failure.message}. The {self._noun} is lost, with its state. {self._advice}")
+
+    @property
+    def _advice(self) -> str:
+        return f"Call the {self._opener} tool, and pass the new handle as '{self._argument}'."
+
+    async def _tools_of(self, call: Call) -> list[codec.Raw]:
+        listed = await self._next.call(Call(names.LIST_TOOLS, {}, call.caller))
+        return codec.items(listed.fields["tools"]) or []
+
+    async def _insist_on_known_tool(self, call: Call) -> None:
+        known = {codec.text((codec.fields(tool) or {}).get("name")) for tool in await self._tools_of(call)}
+        if call.name not in known | {self._closer}:
+            raise Unknown(Subject("tools", call.name or ""))
+
+    async def _open(self, call: Call) -> Result:
+        if self._workspaces.counts[self._backend] >= self._limit:
+            return self._none_left(f"backends.{self._backend}.max_sessions is {self._limit}")
+        handle, workspace = self._workspaces.open(self._backend, call.caller.identity.key)
+        try:
+            # Opens the session now, so that a server which cannot start fails this call and not the next.
+            listed = await self._within(workspace, Call(names.LIST_TOOLS, {}, call.caller, fresh=True))
+            if not codec.items(listed.fields["tools"]):  # policy leaves this caller nothing to do in it
+                raise Unknown(Subject("tools", self._opener))
+        except BaseException as error:
+            workspace.conversation.end()
+            if isinstance(error, LimitReached):
+                return self._none_left(error.message)
+            raise
+        text = f"Opened a {self._noun}. Pass this as '{self._argument}': {handle}"
+        opened = {"content": [results.text_block(text)], "structuredContent": {self._argument: handle}}
+        return Result(codec.to_fields(opened))
+
+    def _none_left(self, cause: str) -> Result:
+        return _tool_error(f"No more can be opened ({cause}). Close one with {self._closer}, or try later.")
+
+    async def _within(self, workspace: Workspace, call: Call) -> Result:
+        conversation = workspace.conversation
+        workspace.calls += 1
+        if workspace.expiry:
+            workspace.expiry.cancel()
+        try:
+            caller = msgspec.structs.replace(call.caller, conversation=conversation)
+            return await self._next.call(call.but(caller=caller))
+        finally:
+            workspace.calls -= 1
+            if not workspace.calls and not conversation.ended:
+                workspace.expiry = asyncio.get_running_loop().call_later(self._idle, conversation.end)
+
+    def _list(self, listed: Result, in_conversation: bool) -> Result:
+        """Private, since a client in a conversation is shown other tools than one that is not."""
+        fields = listed.fields
+        if not in_conversation and (tools := codec.items(fields["tools"])):
+            extended = [tool for tool in map(self._with_handle, tools) if tool]
+            fields = {**fields, "tools": codec.raw([*self._own_tools(), *extended])}
+        return Result(fields, fresh_until=listed.fresh_until, server_info=listed.server_info)
+
+    def _with_handle(self, encoded: codec.Raw) -> dict[str, Any] | None:
+        tool = codec.fields(encoded) or {}
+        name, schema = codec.text(tool.get("name")), codec.fields(tool.get("inputSchema")) or {}
+        properties, required = codec.fields(schema.get("properties")), codec.items(schema.get("required"))
+        if name in (self._opener, self._closer) or self._argument in (properties or ()):
+            reason = f"it clashes with backends.{self._backend}.handles.name"
+            log.warning("tool_dropped", backend=self._backend, tool=name, reason=reason)
+            return None
+        ours = self._schema()
+        ours["properties"] |= properties or {}
+        ours["required"] += required or []
+        return {**tool, "inputSchema": schema | ours}
+
+    def _schema(self) -> dict[str, Any]:
+        handle = {"type": "string", "description": f"The handle that the {self._opener} tool returned."}
+        return {"type": "object", "properties": {self._argument: handle}, "required": [self._argument]}
+
+    def _own_tools(self) -> list[dict[str, Any]]:
+        noun = self._noun
+        idle = f"{self._idle / 60:g} minutes" if self._idle >= 120 else f"{self._idle:g} seconds"
+        opener = {
+            "name": self._opener,
+            "description": f"Opens a {noun} and returns its handle, which this server's other tools need as "
+            f"'{self._argument}'. Calls with one handle share their state. Open one {noun} for each "
+            f"conversation. It expires after {idle} without a call.",
+            "inputSchema": {"type": "object", "properties": {}},
+            "outputSchema": self._schema(),
+            "annotations": {"destructiveHint": False, "openWorldHint": False},
+        }
+        closer = {
+            "name": self._closer,
+            "description": f"Closes a {noun} that is no longer needed, and discards its state.",
+            "inputSchema": self._schema(),
+            "annotations": {"idempotentHint": True, "openWorldHint": False},
+        }
+        return [opener, closer]
+
+
+def _tool_error(text: str) -> Result:
+    return Result(codec.to_fields({"content": [results.text_block(text)], "isError": True}))

@@ -1,0 +1,133 @@
+"""One backend's part in a merge: its lists under their merged names, and what each caller was last shown."""
+
+import time
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+
+from cachetools import TTLCache
+
+from gateway.exchange import Call, Caller, Handler, Result
+from gateway.pipeline.cache import Memory
+from gateway.pipeline.merge.naming import Namespace
+from gateway.protocol import codec, names
+from gateway.protocol.errors import METHOD_NOT_FOUND, RpcError
+from gateway.telemetry import log, metrics
+
+_REMEMBERED_FOR = 3600.0
+_reported: TTLCache[Hashable, bool] = TTLCache(10_000, 3600)
+
+
+def report_clash(method: str, identifier: str, loser: str, winner: str) -> None:
+    metrics.MERGE_CLASHES.labels(loser).inc()
+    shown = identifier.partition("?")[0][:200]  # a URI's query may hold a secret
+    if (clash := (method, shown, loser, winner)) not in _reported:
+        _reported[clash] = True
+        log.warning("merge_clash", method=method, name=shown, backend=loser, served_by=winner)
+
+
+class Remembered:
+    """The latest result of each method that each caller got, fresh or not. Routing tables derive from it."""
+
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
+
+    def recall(self, method: str, caller: Caller) -> Result | None:
+        return self._memory.recall((self, method, caller.view)) or self._memory.recall(
+            (self, method, caller.client.capabilities_key)
+        )
+
+    def keep(self, method: str, caller: Caller, result: Result, seconds: float = _REMEMBERED_FOR) -> None:
+        if self.recall(method, caller) is not result:
+            self._memory.pop((self, method, caller.view), None)
+            audience = caller.client.capabilities_key if result.public else caller.view
+            self._memory.keep((self, method, audience), result, time.monotonic() + seconds)
+
+
+@dataclass(slots=True)
+class Listing:
+    items: dict[str, codec.Raw]
+    """By merged name, URI or URI template."""
+    own_names: dict[str, str]
+    """For each merged name, the one that the server knows."""
+
+
+class Member:
+    def __init__(
+        self,
+        name: str,
+        prefix: str,
+        handler: Handler,
+        forbids: Callable[[Call], bool],
+        namespace: Namespace,
+        memory: Memory,
+    ) -> None:
+        """`forbids` tells a name that policy hides from one that does not exist."""
+        self.name = name
+        self.prefix = prefix
+        self.handler = handler
+        self.forbids = forbids
+        self.remembered = Remembered(memory)
+        self.ailing = False
+        """It failed or was late when last asked, so nobody waits long for it."""
+        self._namespace = namespace
+
+    async def answer(self, call: Call) -> Result:
+        if call.method in names.LISTS:
+            result = await self._list(call)
+        else:
+            result = await self.handler.call(call)
+        if call.method in names.CACHEABLE:
+            self.remembered.keep(call.method, call.caller, result)
+        return result
+
+    async def _list(self, call: Call) -> Result:
+        """A server that does not offer a list has an empty one, for as long as its discovery holds."""
+        field = names.LISTS[call.method][0]
+        before = self.remembered.recall(call.method, call.caller)
+        if before and field not in before.fields and before.fresh_until > time.monotonic():
+            return before
+        try:
+            return await self.handler.call(call)
+        except RpcError as error:
+            if type(error) is not RpcError and error.code != METHOD_NOT_FOUND:
+                raise
+            found = await self.handler.call(Call(names.DISCOVER, {}, call.caller))
+            if error.code != METHOD_NOT_FOUND and call.method.partition("/")[0] in capabilities_of(found):
+                raise
+            return found.derived("no list", lambda: Result({}, "complete", found.fresh_until, found.public))
+
+    async def own_name(self, method: str, caller: Caller, exposed: str) -> str | None:
+        """The server's name for a tool or prompt. It is asked only if this caller's last list lacks it."""
+        listed = self.remembered.recall(method, caller)
+        if listed and (name := self.listing(method, listed).own_names.get(exposed)) is not None:
+            return name
+        listed = await self.answer(Call(method, {}, caller))
+        return self.listing(method, listed).own_names.get(exposed)
+
+    def listing(self, method: str, listed: Result) -> Listing:
+        return listed.derived((self._namespace, self.prefix, method), lambda: self._read(method, listed))
+
+    def _read(self, method: str, listed: Result) -> Listing:
+        field, id_field = names.LISTS[method]
+        entries = []
+        for encoded in codec.items(listed.fields.get(field)) or ():
+            item = codec.fields(encoded) or {}
+            if identifier := codec.text(item.get(id_field)):
+                entries.append((identifier, item, encoded))
+            else:
+                log.warning("merge_item_dropped", backend=self.name, method=method, lacks=id_field)
+        if id_field != "name":
+            return Listing({uri: encoded for uri, _, encoded in entries}, {})
+        listing = Listing({}, {})
+        for name, item, _ in sorted(entries, key=lambda entry: entry[0]):
+            exposed = self._namespace.expose(self.prefix, name)
+            if exposed in listing.items or self._namespace.prefix_of(exposed) != self.prefix:
+                report_clash(method, exposed, self.name, self.name)
+            else:
+                listing.items[exposed] = codec.raw({**item, "name": exposed})
+                listing.own_names[exposed] = name
+        return listing
+
+
+def capabilities_of(discovered: Result) -> codec.Fields:
+    return codec.fields(discovered.fields.get("capabilities")) or {}

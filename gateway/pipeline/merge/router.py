@@ -1,0 +1,137 @@
+"""Sends each call to the member that it is for, or to all."""
+
+from collections.abc import Sequence
+
+from gateway.concurrency import Tasks
+from gateway.exchange import Call, Result
+from gateway.pipeline.cache import Memory
+from gateway.pipeline.merge import results
+from gateway.pipeline.merge.canvass import Canvass
+from gateway.pipeline.merge.listening import Subscription
+from gateway.pipeline.merge.member import Member
+from gateway.pipeline.merge.naming import Namespace
+from gateway.pipeline.merge.resources import Directory, Links, may_hold_links
+from gateway.pipeline.subjects import Forbidden, Subject, Unknown, subject_of
+from gateway.protocol import codec, names
+from gateway.protocol.errors import METHOD_NOT_FOUND, InvalidParams, MethodNotFound, RpcError
+from gateway.protocol.topics import Topic
+
+_NO_COMPLETIONS = Result(codec.to_fields({"completion": {"values": []}}))
+
+
+class Merge:
+    def __init__(
+        self,
+        members: Sequence[Member],
+        namespace: Namespace,
+        deadline: float,
+        memory: Memory,
+        links: Links,
+        tasks: Tasks,
+    ) -> None:
+        """`tasks` owns the questions that go on after their deadline."""
+        self._members = members
+        self._by_name = {member.name: member for member in members}
+        self._by_prefix = {member.prefix: member for member in members}
+        self._namespace = namespace
+        self._memory = memory
+        self._links = links
+        self._canvass = Canvass(members, deadline, tasks, self._announce)
+        self._directory = Directory(self._by_name, self._canvass, links, memory)
+        self._subscriptions: dict[str, set[Subscription]] = {}
+
+    async def call(self, call: Call) -> Result:
+        if call.is_notification or call.method == names.SET_LEVEL:
+            return await self._tell_all(call)
+        if subject := subject_of(call):
+            result = await self._for_subject(call, subject)
+        elif call.pinned_to:
+            result = await self._pinned(call).handler.call(call)
+        else:
+            return await self._for_all(call)
+        if may_hold_links(result):
+            await self._links.note(call.caller, call.served.backend, result)
+        return result
+
+    def _pinned(self, call: Call) -> Member:
+        if member := self._by_name.get(call.pinned_to or ""):
+            return member
+        raise InvalidParams("The backend that this request belongs to is not served here")
+
+    async def _for_subject(self, call: Call, subject: Subject) -> Result:
+        if subject.kind == "resources":
+            member = await self._resource_owner(call, subject)
+            routed = call
+        else:
+            member, routed = await self._renamed(call, subject)
+        try:
+            return await member.handler.call(routed)
+        except Forbidden:
+            raise Forbidden(subject) from None  # under the name that the client used
+        except RpcError as error:
+            if call.method == names.COMPLETE and error.code == METHOD_NOT_FOUND:
+                return _NO_COMPLETIONS  # the capability is another member's
+            raise
+
+    async def _renamed(self, call: Call, subject: Subject) -> tuple[Member, Call]:
+        prefix = self._namespace.prefix_of(subject.name)
+        if prefix is None:
+            raise Unknown(subject)
+        member = self._by_prefix[prefix]
+        if call.pinned_to and self._pinned(call) is not member:
+            raise InvalidParams("This requestState was issued for another request")
+        call.served.backend = member.name
+        own_name = await member.own_name(f"{subject.kind}/list", call.caller, subject.name)
+        if own_name is None:
+            is_hidden = member.forbids(subject.renamed(call, subject.name.removeprefix(prefix)))
+            raise Forbidden(subject) if is_hidden else Unknown(subject)
+        return member, subject.renamed(call, own_name)
+
+    async def _resource_owner(self, call: Call, subject: Subject) -> Member:
+        if call.pinned_to:
+            return self._pinned(call)
+        if member := await self._directory.owner(call.caller, subject.name):
+            return member
+        is_hidden = any(member.forbids(call) for member in self._members)
+        raise Forbidden(subject) if is_hidden else Unknown(subject)
+
+    async def _for_all(self, call: Call) -> Result:
+        if call.method in names.CACHEABLE:
+            answers = await self._canvass.ask(call)
+            merged = results.joined(call.method, answers, self._memory)
+            if call.method.startswith("resources/"):
+                self._directory.learn(call, answers, merged)
+            return merged
+        if call.method == names.LISTEN:
+            return await self._listen(call)
+        if call.method in names.TASK_METHODS:
+            raise InvalidParams("Unknown task")
+        candidates = self._members
+        if len(candidates) > 1:
+            candidates = results.extended(await self._canvass.ask(Call(names.DISCOVER, {}, call.caller)))
+        if len(candidates) != 1:
+            raise MethodNotFound(
+                "Method not found. If one of the backends has it, use that backend's own URL"
+            )
+        return await candidates[0].handler.call(call)
+
+    async def _tell_all(self, call: Call) -> Result:
+        # Progress answers one member's question, and no other may hear of it.
+        if call.method != names.PROGRESS or len(self._members) == 1:
+            await self._canvass.ask(call)
+        return Result({})
+
+    async def _listen(self, call: Call) -> Result:
+        subscription, audience = Subscription(call), call.caller.audience
+        self._subscriptions.setdefault(audience, set()).add(subscription)
+        try:
+            return await subscription.run(self._members, self._canvass, self._directory)
+        finally:
+            self._subscriptions[audience].remove(subscription)
+            if not self._subscriptions[audience]:
+                del self._subscriptions[audience]
+
+    def _announce(self, listing: Call) -> None:
+        changed = [Topic(change) for change, methods in names.OUTDATES.items() if listing.method in methods]
+        for subscription in self._subscriptions.get(listing.caller.audience, ()):
+            subscription.announce(changed)

@@ -1,0 +1,53 @@
+"""Allow and deny patterns, applied to all that a server may take a name or a URI to mean."""
+
+import fnmatch
+import posixpath
+import re
+from collections.abc import Iterable
+from urllib.parse import unquote
+
+from gateway.config.policy import Patterns
+
+_START = re.compile(r"(?:[^:/]*:)?(?://[^/]*)?")
+_QUERY = re.compile(r"[?#].*", re.DOTALL)
+
+
+class Sieve:
+    def __init__(self, patterns: Patterns, *, of_uris: bool) -> None:
+        self._of_uris = of_uris
+        allow, deny = patterns.allow, patterns.deny
+        if of_uris:
+            self._allow_bare = _compile(unquote(_QUERY.sub("", pattern)) for pattern in allow)
+            allow, deny = [*allow, *map(unquote, allow)], [*deny, *map(unquote, deny)]
+        self._allow = _compile(allow)
+        self._deny = _compile(deny, re.IGNORECASE)  # some servers ignore case
+
+    def passes(self, name: str) -> bool:
+        readings = {name, name.strip()}
+        if self._of_uris:
+            uri = re.sub(r"[\t\r\n]", "", name.strip())  # as URL parsers do
+            bare = _resolved(_QUERY.sub("", uri))
+            if (
+                not self._allow_bare.match(bare)
+                or self._deny.match(bare)
+                or self._deny.match(bare.rstrip("/"))
+            ):
+                return False
+            readings |= {uri, _resolved(uri)}
+        return all(self._allow.match(reading) and not self._deny.match(reading) for reading in readings)
+
+
+def _compile(patterns: Iterable[str], flags: int = 0) -> re.Pattern[str]:
+    """Only `*` is special, since `?` and `[` are common in URIs."""
+    globs = (re.sub(r"[?[]", r"[\g<0>]", pattern) for pattern in patterns)
+    return re.compile("|".join(map(fnmatch.translate, globs)) or "(?!)", flags)
+
+
+def _resolved(uri: str) -> str:
+    """Without escapes, dot segments and doubled slashes."""
+    plain = unquote(uri).replace("\\", "/")
+    path = _START.sub("", plain, count=1)
+    if not path:
+        return plain
+    resolved = posixpath.normpath(re.sub("/+", "/", path))
+    return plain.removesuffix(path) + resolved + ("/" if path.endswith("/") and resolved != "/" else "")

@@ -1,0 +1,69 @@
+"""The tool, prompt or resource that a call is about. Policy and routing both read it here."""
+
+from typing import NamedTuple
+
+from gateway.exchange import Call
+from gateway.protocol import codec, errors, names
+from gateway.protocol.codec import Fields
+from gateway.protocol.errors import InvalidParams
+
+_KIND_OF = {
+    names.CALL_TOOL: "tools",
+    names.GET_PROMPT: "prompts",
+    names.READ_RESOURCE: "resources",
+    "resources/subscribe": "resources",
+}
+_KIND_OF_REFERENCE = {"ref/prompt": "prompts", "ref/resource": "resources"}
+
+
+class Subject(NamedTuple):
+    kind: str
+    """One of tools, prompts and resources."""
+    name: str
+    """A name, a URI or a URI template."""
+    reference: Fields | None = None
+    """For a completion, the `ref` that names it."""
+
+    @property
+    def key(self) -> str:
+        return "uri" if self.kind == "resources" else "name"
+
+    def renamed(self, call: Call, name: str) -> Call:
+        """The call about `name`, spelled in the one way that every parser reads alike."""
+        named = {self.key: codec.raw(name)}
+        if self.reference is not None:
+            return call.but(params={**call.params, "ref": codec.raw(self.reference | named)})
+        return call.but(params=call.params | named, name=name)
+
+
+def subject_of(call: Call) -> Subject | None:
+    reference = None
+    if call.method == names.COMPLETE:
+        reference = codec.fields(call.params.get("ref")) or {}
+        kind = _KIND_OF_REFERENCE.get(codec.text(reference.get("type")) or "")
+        if kind is None:
+            raise InvalidParams("'ref' must be a reference to a prompt or a resource")
+    elif (kind := _KIND_OF.get(call.method)) is None:
+        return None
+    key = "uri" if kind == "resources" else "name"
+    name = codec.text((call.params if reference is None else reference).get(key))
+    if name is None:
+        raise InvalidParams(f"'{key}' must be a string")
+    return Subject(kind, name, reference)
+
+
+class Unknown(InvalidParams):
+    status = 200  # the request is well formed
+
+    def __init__(self, subject: Subject) -> None:
+        if subject.kind == "resources":
+            code = errors.RESOURCE_NOT_FOUND if subject.reference is None else None
+            super().__init__("Resource not found", code=code, data={"uri": subject.name})
+        else:
+            super().__init__(f"Unknown {subject.kind.removesuffix('s')}: {subject.name[:200]}")
+
+
+class Forbidden(Unknown):
+    """Policy hides it. Only the operator can tell this from Unknown."""
+
+    outcome = "denied"
