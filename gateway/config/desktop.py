@@ -1,5 +1,6 @@
 """Reads the `mcpServers` JSON of desktop clients as backends."""
 
+import difflib
 import re
 import shlex
 import shutil
@@ -9,7 +10,7 @@ from gateway.config.document import Document, DocumentError
 
 _SECTIONS = ("mcpServers", "servers")
 _TRANSPORTS = {"sse": "sse", "http": "auto", "streamable-http": "auto", "streamableHttp": "auto"}
-_CLIENTS_OWN = ("autoApprove", "alwaysAllow", "description", "disabled", "trust", "type")
+_CLIENTS_OWN = ("autoApprove", "alwaysAllow", "description", "disabled", "transportType", "trust", "type")
 """Keys about the desktop client's own behaviour, which have no meaning for a gateway."""
 
 
@@ -30,12 +31,19 @@ def translate(document: Document, known_settings: set[str]) -> None:
         if not isinstance(server, dict):
             backends[name] = server
         elif str(server.get("disabled")).lower() != "true":
+            if re.fullmatch(r"\d{4,}", timeout := str(server.get("timeout"))):
+                problem = f"clients differ on the unit of 'timeout'; write {timeout}ms or {timeout}s"
+                raise DocumentError(document.line_of((section, title, "timeout")), problem)
             backends[name] = _backend(server)
     for location, line in list(document.lines.items()):
         if location[:1] == (section,):
             document.lines["backends", *map(_slug, location[1:2]), *location[2:]] = line
-    # The rest of such a file is the desktop client's preferences.
-    kept = {key: value for key, value in document.data.items() if key in known_settings}
+    # The rest of such a file is the desktop client's preferences; but a misspelt setting must not pass for one.
+    kept = {
+        key: value
+        for key, value in document.data.items()
+        if key != section and difflib.get_close_matches(key.lower(), known_settings, cutoff=0.75)
+    }
     document.data = {**kept, "backends": backends}
 
 
@@ -48,8 +56,9 @@ def _backend(server: dict[str, Any]) -> dict[str, Any]:
     for alias in ("serverUrl", "httpUrl"):
         if alias in backend:
             backend["url"] = backend.pop(alias)
-    if "url" in backend and str(server.get("type")) in _TRANSPORTS:
-        backend.setdefault("transport", _TRANSPORTS[server["type"]])
+    kind = str(server.get("type") or server.get("transportType"))
+    if "url" in backend and kind in _TRANSPORTS:
+        backend.setdefault("transport", _TRANSPORTS[kind])
     command, arguments = backend.get("command"), backend.get("args")
     if isinstance(command, str) and isinstance(arguments, list | None):
         # Here a command is a path, spaces and all; but some clients also take a whole command line.

@@ -12,16 +12,27 @@ import yaml
 
 Location = tuple[str | int, ...]
 
-_VARIABLE = re.compile(r"\$(\$?)\{(?:env:)?([A-Za-z_]\w*)(?::-([^}]*))?\}")
+_VARIABLE = re.compile(r"\$(\$?)\{(?:(?:env:)?([A-Za-z_]\w*)(?::-([^}]*))?\})?")
+_JSON = re.compile(rb"(?:\xef\xbb\xbf)?(?:\s|//.*\n)*\{")
+_STRING_OR_COMMENT = re.compile(rb'''("(?:\\.|[^"\\\n])*")|(?<![^\s\xbf])//.*''')
+_HOW_TO_WRITE_A_VARIABLE = "write a variable as ${NAME} or ${NAME:-default}, and a literal ${ as $${"
+_NO_BREAK_SPACE = "a no-break space stands where a plain space belongs"
 _MAX_DEPTH = 20
 _MAX_VALUES = 200_000
 _HINTS = {
     "'\\t'": "use spaces, not tabs",
+    "'`'": "remove the ``` lines",
     "alias": 'put quotes around a value that starts with *, as in "*"',
     "but got '{'": 'inside [] or {}, put quotes around a variable, as in "${NAME}"',
     "mapping values are not allowed": "check the indentation, and put quotes around a value that holds ': '",
     "escape": "in double quotes a backslash must be doubled",
 }
+_NOT_AS_MEANT = {
+    re.compile(r"\A\xa0|\A[\w-]+:\xa0"): _NO_BREAK_SPACE,
+    re.compile(r"\A[\u2018\u201c].*[\u2019\u201d]\Z"): "curly quotes are not quotes; use straight ones",
+    re.compile(r"\A(Bearer )?\$[A-Z][A-Z0-9_]+\Z"): _HOW_TO_WRITE_A_VARIABLE,
+}
+"""Unquoted text that is valid YAML, but surely not what its writer meant."""
 
 
 class DocumentError(Exception):
@@ -43,16 +54,19 @@ class Document:
 
 
 def read(source: bytes) -> Document:
-    if source.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{"):
-        source = source.replace(b"\t", b" ")  # JSON may be indented with tabs; YAML may not
+    if _JSON.match(source):  # editors' JSON has tabs and // comments, which YAML forbids
+        source = _STRING_OR_COMMENT.sub(rb"\1", source).replace(b"\t", b" ")
     try:
         root = yaml.compose(source, yaml.BaseLoader)
     except yaml.MarkedYAMLError as error:
         # The library's own message quotes the line, which may hold a secret.
         problem = " ".join(filter(None, (error.context, error.problem)))
         hint = next((f"; {hint}" for sign, hint in _HINTS.items() if sign in problem), "")
-        mark = error.problem_mark
-        raise DocumentError(mark.line + 1 if mark else 1, f"not valid YAML: {problem}{hint}") from None
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        for number, text in enumerate(source.splitlines()[:line], 1):
+            if re.match(rb" *(?:[\w-]+:)?\xc2\xa0", text):
+                raise DocumentError(number, _NO_BREAK_SPACE) from None
+        raise DocumentError(line, f"not valid YAML: {problem}{hint}") from None
     except yaml.YAMLError:
         raise DocumentError(1, "not readable as text; save the file as UTF-8") from None
     except RecursionError:
@@ -66,16 +80,20 @@ def _convert(node: yaml.Node, location: Location, lines: dict[Location, int]) ->
     line = lines.setdefault(location, node.start_mark.line + 1)
     if len(location) > _MAX_DEPTH or len(lines) > _MAX_VALUES:
         raise DocumentError(line, f"more than {_MAX_DEPTH} levels or {_MAX_VALUES} values")
+    if node.tag.startswith("!"):
+        raise DocumentError(line, "YAML tags are not read; put quotes around a value that starts with !")
     if isinstance(node, yaml.ScalarNode):
-        return _VARIABLE.sub(lambda match: _variable(match, line), node.value)
+        line = node.start_mark.line + 1
+        return _VARIABLE.sub(lambda match: _variable(match, line), _text(node))
     if isinstance(node, yaml.SequenceNode):
         return [_convert(item, (*location, index), lines) for index, item in enumerate(node.value)]
     own: dict[str, Any] = {}
     inherited: dict[str, Any] = {}
     for key_node, value in node.value:
-        key, key_line = key_node.value, key_node.start_mark.line + 1
-        if not isinstance(key, str):
+        key_line = key_node.start_mark.line + 1
+        if not isinstance(key_node, yaml.ScalarNode):
             raise DocumentError(key_line, 'a key must be text; put quotes around a "${NAME}"')
+        key = _text(key_node)
         if key in own:
             raise DocumentError(
                 key_line, f"'{key}' is given twice; it is also on line {lines[*location, key]}"
@@ -92,6 +110,18 @@ def _convert(node: yaml.Node, location: Location, lines: dict[Location, int]) ->
     return inherited | own
 
 
+def _text(node: yaml.ScalarNode) -> str:
+    text: str = node.value
+    line = node.start_mark.line + 1
+    if "\0" in text:
+        raise DocumentError(line, "a value cannot hold a NUL character")
+    for sign, problem in _NOT_AS_MEANT.items():
+        if not node.style and sign.search(text):
+            raise DocumentError(line, problem)
+    # JSON escapes an emoji as two surrogates, which PyYAML leaves apart.
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
 def _is_null(node: yaml.Node) -> bool:
     return isinstance(node, yaml.ScalarNode) and not node.style and node.value in ("", "~", "null")
 
@@ -100,6 +130,8 @@ def _variable(match: re.Match[str], line: int) -> str:
     escaped, name, default = match.groups()
     if escaped:
         return match[0][1:]
+    if not name:
+        raise DocumentError(line, _HOW_TO_WRITE_A_VARIABLE)
     value = os.environ.get(name)
     if default is not None:
         return value or default

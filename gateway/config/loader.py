@@ -49,7 +49,8 @@ def _read(path: Path) -> Document:
     return source
 
 
-_MAY_BE_BLANK = {"limits", "log", "peers", "cache", "env", "headers", "forward_headers", "roots"}
+_MAY_BE_BLANK = {"limits", "log", "peers", "cache", "env", "headers", "roots", "safe_to_repeat"}
+_MAY_BE_BLANK |= {"forward_headers", "allowed_origins", "allowed_hosts"}
 
 
 def _without_blanks(section: Any) -> Any:
@@ -66,6 +67,8 @@ def _explain(problem: ErrorDetails) -> str:
         return "this setting is required"
     if problem["input"] is None:
         return 'it has no value; give one (write "" for empty text), or remove the line'
+    if problem["type"] == "int_parsing":
+        return "expected a whole number, such as 10000"
     if problem["type"] in ("model_type", "dict_type"):
         return "expected indented 'name: value' lines"
     return problem["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
@@ -73,6 +76,8 @@ def _explain(problem: ErrorDetails) -> str:
 
 def _likely_fix(location: tuple[int | str, ...]) -> str:
     unknown = str(location[-1])
+    if unknown == "args":
+        return "a program and its arguments go in 'command', as in [npx, -y, server]"
     sections = dict(_sections(Settings, ()))
     here = next((known for path, known in sections.items() if _fits(path, location[:-1])), [])
     if close := difflib.get_close_matches(unknown.lower(), here, n=1):

@@ -19,7 +19,7 @@ def _quantity(units: dict[str, float], example: str) -> Callable[[Any], Any]:
     def parse(value: Any) -> Any:
         if not isinstance(value, str):
             return value
-        match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([a-z]*)", value.strip().lower())
+        match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?)\s*([a-z]*)", value.strip().lower())
         if not match or match[2] not in units:
             raise ValueError(f"expected {example}")
         return float(match[1]) * units[match[2]]
@@ -42,7 +42,7 @@ def _http_url(value: str) -> str:
         url = URL(value.strip())
     except ValueError:
         url = URL()
-    if url.scheme not in ("http", "https") or not url.host:
+    if url.scheme not in ("http", "https") or not url.host or len(value.split()) > 1:
         raise ValueError("expected a URL that starts with http:// or https://")
     return value.strip()
 
@@ -57,6 +57,19 @@ def _header_value(value: str) -> str:
     if not value.strip().isprintable():
         raise ValueError("a header's value cannot hold line breaks or control characters")
     return value.strip()
+
+
+def _address(value: str) -> str:
+    # An empty address would listen on every interface.
+    if not re.fullmatch(r"[\w.-]+|[0-9A-Fa-f]*(:[0-9A-Fa-f.]*){2,}(%\w+)?", value):
+        raise ValueError("expected an address such as 127.0.0.1, 0.0.0.0 or ::1, without a scheme or port")
+    return value
+
+
+def _as_list(value: Any) -> Any:
+    if isinstance(value, str) and "," in value:
+        raise ValueError("write a list as [a, b]")
+    return [value] if isinstance(value, str) else value
 
 
 def _beside_the_file(value: Path, info: ValidationInfo) -> Path:
@@ -74,10 +87,11 @@ Timeout = Annotated[float, BeforeValidator(_seconds), Field(gt=0)]
 Size = Annotated[int, BeforeValidator(lambda v: int(_bytes(v)) if isinstance(v, str) else v), Field(gt=0)]
 Count = Annotated[int, Field(gt=0)]
 Port = Annotated[int, Field(ge=0, le=65535)]
+Address = Annotated[str, AfterValidator(_address)]
 HttpUrl = Annotated[str, AfterValidator(_http_url)]
 HeaderName = Annotated[str, AfterValidator(_header_name)]
 HeaderValue = Annotated[str, AfterValidator(_header_value)]
 RelativePath = Annotated[Path, AfterValidator(_beside_the_file)]
 ExistingPath = Annotated[RelativePath, AfterValidator(_existing)]
-OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+OneOrMany = BeforeValidator(_as_list)
 """For a list that people often write as its single item."""
