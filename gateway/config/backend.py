@@ -39,6 +39,13 @@ _ONLY_WITH = {
 _ONLY_FOR_LEGACY = ("sessions", "max_sessions", "max_sessions_per_caller", "roots", "cache", "transport")
 
 
+def _words(command: Any) -> Any:
+    words = shlex.split(command) if isinstance(command, str) else command
+    if isinstance(words, list) and not any(words[:1]):
+        raise ValueError("expected a program and its arguments")
+    return words
+
+
 class CacheSettings(Section):
     ttl: Duration = 60
     read_ttl: Duration = 0
@@ -73,11 +80,7 @@ class BackendSettings(Filters):
     """Settings that act in front of the backend, so that a reload can change them and keep its sessions."""
 
     url: HttpUrl | None = None
-    command: Annotated[
-        list[str] | None,
-        BeforeValidator(lambda v: shlex.split(v) if isinstance(v, str) else v),
-        Field(min_length=1),
-    ] = None
+    command: Annotated[list[str] | None, BeforeValidator(_words)] = None
     env: dict[str, str] = {}
     cwd: ExistingPath | None = None
     era: Literal["auto", "modern", "legacy"] = "auto"
@@ -112,7 +115,16 @@ class BackendSettings(Filters):
         for name in headers:
             if name.lower() in _OWN_HEADERS:
                 raise ValueError(f"the gateway sets {name} itself")
+        if len(set(map(str.lower, headers))) < len(headers):
+            raise ValueError("a header is given twice")
         return headers
+
+    @field_validator("env")
+    @classmethod
+    def _variable_names(cls, env: dict[str, str]) -> dict[str, str]:
+        if not all(name and "=" not in name for name in env):
+            raise ValueError("write 'NAME: value'; a variable's name cannot hold '='")
+        return env
 
     @field_validator("forward_headers")
     @classmethod

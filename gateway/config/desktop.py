@@ -38,7 +38,7 @@ def translate(document: Document, known_settings: set[str]) -> None:
     for location, line in list(document.lines.items()):
         if location[:1] == (section,):
             document.lines["backends", *map(_slug, location[1:2]), *location[2:]] = line
-    # The rest of such a file is the desktop client's preferences; but a misspelt setting must not pass for one.
+    # The rest of the file is the client's preferences; but a misspelt setting must not pass for one.
     kept = {
         key: value
         for key, value in document.data.items()

@@ -14,7 +14,7 @@ Location = tuple[str | int, ...]
 
 _VARIABLE = re.compile(r"\$(\$?)\{(?:(?:env:)?([A-Za-z_]\w*)(?::-([^}]*))?\})?")
 _JSON = re.compile(rb"(?:\xef\xbb\xbf)?(?:\s|//.*\n)*\{")
-_STRING_OR_COMMENT = re.compile(rb'''("(?:\\.|[^"\\\n])*")|(?<![^\s\xbf])//.*''')
+_STRING_OR_COMMENT = re.compile(rb"""("(?:\\.|[^"\\\n])*")|(?<![^\s\xbf])//.*""")
 _HOW_TO_WRITE_A_VARIABLE = "write a variable as ${NAME} or ${NAME:-default}, and a literal ${ as $${"
 _NO_BREAK_SPACE = "a no-break space stands where a plain space belongs"
 _MAX_DEPTH = 20

@@ -80,7 +80,7 @@ def _likely_fix(location: tuple[int | str, ...]) -> str:
         return "a program and its arguments go in 'command', as in [npx, -y, server]"
     sections = dict(_sections(Settings, ()))
     here = next((known for path, known in sections.items() if _fits(path, location[:-1])), [])
-    if close := difflib.get_close_matches(unknown.lower(), here, n=1):
+    if close := difflib.get_close_matches(unknown.lower(), here, n=1, cutoff=0.7):
         return f"did you mean '{close[0]}'?"
     if homes := [".".join(path) or "the top level" for path, known in sections.items() if unknown in known]:
         return f"it belongs under {' or '.join(homes)}"

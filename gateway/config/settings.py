@@ -11,6 +11,7 @@ from yarl import URL
 from gateway.config.backend import BackendSettings
 from gateway.config.policy import RateSetting, Rule
 from gateway.config.types import (
+    Address,
     Count,
     Duration,
     ExistingPath,
@@ -70,7 +71,7 @@ class ListenerTls(Section):
 
 
 class PeerSettings(Section):
-    host: str | None = None
+    host: Address | None = None
     port: Port = 0
 
 
@@ -102,9 +103,9 @@ class Settings(Section):
         "tls",
     )
 
-    host: str = "127.0.0.1"
+    host: Address = "127.0.0.1"
     port: Port = 8080
-    admin_host: str | None = None
+    admin_host: Address | None = None
     admin_port: Port = 9464
     workers: Count = 1
     public_url: HttpUrl | None = None
