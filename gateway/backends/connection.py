@@ -71,6 +71,8 @@ class Connection(Receiver):
         if not self.usable:
             raise SessionRefused(f"{self.server} lost its session")
         id, caller = next(self.numbers), job.call.caller
+        if job.call.trace_headers:
+            headers = {**headers, **job.call.trace_headers}
         pending = Pending(b"%d" % id, method, asyncio.Future(), job.call.sink.drained)
         self._pending[pending.id] = pending, job
         try:

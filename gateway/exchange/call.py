@@ -54,6 +54,8 @@ class Call(msgspec.Struct, frozen=True):
     """No cache may answer."""
     pinned_to: str | None = None
     """The backend that issued the `requestState` or task id in the params."""
+    trace_headers: Mapping[str, str] | None = None
+    """The trace context in `meta`, for a server that reads it from HTTP."""
     served: Served = msgspec.field(default_factory=Served)
 
     def but(self, **changes: Any) -> "Call":

@@ -90,6 +90,12 @@ class MethodNotFound(BadRequest):
     status = 404
 
 
+class Retired(InvalidParams):
+    """The operator has switched the client's revision off."""
+
+    outcome = "retired"
+
+
 class MissingCapability(BadRequest):
     code = MISSING_CAPABILITY
 

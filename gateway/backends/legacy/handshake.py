@@ -66,7 +66,7 @@ class Handshake:
             return await self._step_down(session, job, uses_sse)
         except Rejected as first:
             has_a_choice = self._endpoint and self._server.settings.transport == "auto"
-            if not has_a_choice or first.backend_status not in _WRONG_TRANSPORT:
+            if not has_a_choice or not suggests_other_transport(first):
                 raise
             try:
                 greeting = await self._step_down(session, job, not uses_sse)
@@ -88,7 +88,7 @@ class Handshake:
 
     async def _greet(self, session: Session, job: Job, uses_sse: bool, offer: str) -> codec.Fields:
         await session.transport.close()  # a second `initialize` is fatal to some servers
-        transport = session.transport = self._transport(session, uses_sse)
+        transport = session.transport = transport_for(session, self._endpoint, uses_sse)
         session.usable = True
         await transport.open()
         greeting = await session.request(job, "initialize", self._introduction(session.caller, offer))
@@ -102,11 +102,6 @@ class Handshake:
         await transport.send(jsonrpc.notification(names.INITIALIZED), session.caller, NO_HEADERS, None)
         self.offer = offer
         return greeting
-
-    def _transport(self, session: Session, uses_sse: bool) -> Transport:
-        if self._endpoint is None:
-            return Stdio(self._server, session)
-        return HttpSse(self._endpoint, session) if uses_sse else StreamableHttp(self._endpoint, session)
 
     def _introduction(self, caller: Caller, offer: str) -> dict[str, Any]:
         capabilities = dict(caller.client.capabilities)
@@ -133,6 +128,16 @@ class Handshake:
         }
         session.server_info = codec.raw(described | {key: str(value) for key, value in named.items()})
         session.greeting = greeting
+
+
+def transport_for(session: Session, endpoint: Endpoint | None, uses_sse: bool) -> Transport:
+    if endpoint is None:
+        return Stdio(session.server, session)
+    return HttpSse(endpoint, session) if uses_sse else StreamableHttp(endpoint, session)
+
+
+def suggests_other_transport(error: RpcError | None) -> bool:
+    return isinstance(error, Rejected) and error.backend_status in _WRONG_TRANSPORT
 
 
 async def ping(session: Session, job: Job) -> None:

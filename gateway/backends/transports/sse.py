@@ -70,8 +70,9 @@ class HttpSse(Transport):
     async def send(
         self, body: bytes, caller: Caller, headers: Mapping[str, str], pending: Pending | None
     ) -> None:
+        headers = {**POST_HEADERS, **headers}
         while True:
-            response = await self._endpoint.request("POST", caller, POST_HEADERS, body, self._addresses[0])
+            response = await self._endpoint.request("POST", caller, headers, body, self._addresses[0])
             if response.status not in (404, 405) or len(self._addresses) == 1:
                 break
             response.close()

@@ -30,8 +30,8 @@ class Stdio(Transport, asyncio.SubprocessProtocol):
         self._lines = sse.Lines(server.limits.max_response_size)
         self._spawning: asyncio.Task[object] | None = None
         self._process: asyncio.SubprocessTransport | None = None
-        self._stderr = b""
-        self._noise = 0
+        self.stderr_tail = b""
+        self.noisy_lines = 0
         self._gone = asyncio.Event()
         """The child has exited, and nothing that it started holds its pipes."""
         self._dying = self._ended = False
@@ -75,7 +75,7 @@ class Stdio(Transport, asyncio.SubprocessProtocol):
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
         if fd != _STDOUT:
-            self._stderr = (self._stderr + data[-_STDERR_TAIL:])[-_STDERR_TAIL:]
+            self.stderr_tail = (self.stderr_tail + data[-_STDERR_TAIL:])[-_STDERR_TAIL:]
             log.debug(
                 "child_stderr", backend=self._server.name, text=data[:_STDERR_TAIL].decode(errors="replace")
             )
@@ -94,8 +94,8 @@ class Stdio(Transport, asyncio.SubprocessProtocol):
         noise, brace, rest = line.partition(b'{"')
         if noise and b'"method"' not in rest:  # a response may follow a prompt that ended in no line break
             self._receiver.receive(brace + rest, None)
-        self._noise += 1
-        if self._noise <= _LOGGED_NOISE_LINES:
+        self.noisy_lines += 1
+        if self.noisy_lines <= _LOGGED_NOISE_LINES:
             text = noise.partition(b"{")[0][:200].decode(errors="replace")  # JSON may hold arguments
             log.warning("child_stdout_noise", backend=self._server.name, text=text, bytes=len(line))
 
@@ -123,7 +123,7 @@ class Stdio(Transport, asyncio.SubprocessProtocol):
         self._ended = True
         status = self._process.get_returncode()
         what = "closed its pipes" if status is None else f"exited with status {status}"
-        stderr = self._stderr.decode(errors="replace")
+        stderr = self.stderr_tail.decode(errors="replace")
         log.warning("child_ended", backend=self._server.name, reason=what, stderr=stderr)
         self._receiver.lose(self._server.interrupted(what))
 
