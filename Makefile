@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: run test lint tools test-interop conformance bench bench-docs
+.PHONY: run test lint tools test-interop conformance fuzz soak growth bench bench-docs
 
 run: $(INSTALLED)
 	$(BIN)/eragate demo
@@ -16,6 +16,16 @@ test-interop: $(INSTALLED) tools
 
 conformance: $(INSTALLED) tools
 	$(BIN)/python -m tests.conformance
+
+fuzz: $(INSTALLED)
+	$(BIN)/pip install -q atheris==3.0.0
+	$(BIN)/python -m tests.protocol.fuzz $(ARGS)
+
+soak: $(INSTALLED)
+	$(BIN)/python -m tests.soak $(ARGS)
+
+growth: $(INSTALLED)
+	$(BIN)/python -m bench.growth
 
 # make bench ARGS="calls large" runs some scenarios; ARGS=--help lists them.
 bench: $(INSTALLED)
