@@ -11,7 +11,7 @@ from gateway.backends.legacy.handshake import HandshakeFailed
 from gateway.backends.modern.backend import ModernBackend
 from gateway.backends.server import Server
 from gateway.backends.transports.endpoint import Endpoint, NoConnection
-from gateway.concurrency import Shared, Tasks
+from gateway.concurrency import Backoff, Shared, Tasks
 from gateway.exchange import Call, Caller, Result
 from gateway.exchange.caller import GATEWAY_CALLER
 from gateway.protocol import errors, names
@@ -41,6 +41,7 @@ class Backend:
 
     def start(self) -> None:
         self._tasks.spawn(self._watch())
+        self._tasks.spawn(self._sweep())
 
     async def call(self, call: Call) -> Result:
         patterns = self.server.settings.safe_to_repeat
@@ -142,6 +143,8 @@ class Backend:
 
     async def _watch(self) -> None:
         """Keeps the reported health true while there is no traffic to show it."""
+        # Each look at a command that is down starts a process.
+        backoff = Backoff(_CHECK_INTERVAL, _CHECK_INTERVAL if self.endpoint else 60)
         while True:
             began = time.monotonic()
             try:
@@ -149,9 +152,14 @@ class Backend:
                     await self.health.admit(GATEWAY_CALLER)
                 elif self.endpoint and began - self.health.last_success > _CHECK_INTERVAL:
                     await self.endpoint.check()
+                backoff.reset()
             except Unreachable as error:
                 if not self.health.failure:
                     self.health.failed(error, began)
+            await asyncio.sleep(backoff.next())
+
+    async def _sweep(self) -> None:
+        while True:
             await asyncio.sleep(min(_CHECK_INTERVAL, self.server.settings.session_idle))
             self.legacy.pool.sweep()
 
