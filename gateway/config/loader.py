@@ -50,7 +50,7 @@ def _read(path: Path) -> Document:
 
 
 _MAY_BE_BLANK = {"limits", "log", "peers", "cache", "env", "headers", "roots", "safe_to_repeat"}
-_MAY_BE_BLANK |= {"forward_headers", "allowed_origins", "allowed_hosts"}
+_MAY_BE_BLANK |= {"forward_headers", "allowed_origins", "allowed_hosts", "retire"}
 
 
 def _without_blanks(section: Any) -> Any:

@@ -10,11 +10,14 @@ from yarl import URL
 
 from gateway.config.backend import BackendSettings
 from gateway.config.policy import RateSetting, Rule
+from gateway.config.retirement import Retirement, Retirements
 from gateway.config.types import (
     Address,
     Count,
     Duration,
     ExistingPath,
+    HeaderName,
+    HeaderValue,
     HttpUrl,
     OneOrMany,
     Port,
@@ -23,6 +26,7 @@ from gateway.config.types import (
     Size,
     Timeout,
 )
+from gateway.protocol.revisions import LEGACY
 
 
 def caller_share(total: int, per_caller: int | None, caller: str) -> int:
@@ -65,6 +69,13 @@ class LogSettings(Section):
     audit: bool = False
 
 
+class TracingSettings(Section):
+    endpoint: HttpUrl
+    headers: dict[HeaderName, HeaderValue] = Field(default={}, repr=False)
+    sample: Annotated[float, Field(ge=0, le=1)] = 1
+    service: str = "eragate"
+
+
 class ListenerTls(Section):
     cert: ExistingPath
     key: ExistingPath | None = None
@@ -101,6 +112,7 @@ class Settings(Section):
         "state_dir",
         "peers",
         "tls",
+        "tracing",
     )
 
     host: Address = "127.0.0.1"
@@ -118,11 +130,17 @@ class Settings(Section):
     drain_delay: Duration = 0
     drain_timeout: Duration = 25
     log: LogSettings = Field(default_factory=LogSettings)
+    tracing: TracingSettings | None = None
     backends: Annotated[
         dict[Annotated[str, AfterValidator(_backend_name)], BackendSettings], Field(min_length=1)
     ]
     policy: list[Rule] = []
     limits: Limits = Field(default_factory=Limits)
+    retire: Retirements = {}
+
+    def retirement(self, revision: str) -> Retirement:
+        for_its_era = self.retire.get("legacy") if revision in LEGACY else None
+        return self.retire.get(revision) or for_its_era or Retirement(stage="allow")
 
     @field_validator("backends")
     @classmethod

@@ -62,6 +62,11 @@ MERGE_CLASHES = _counter("merge_clashes_total", "Items left out of a merged list
 FORWARDS = _counter("forwards_total", "Requests passed to the process that owns their state.", "outcome")
 RELOADS = _counter("reloads_total", "Reloads of the configuration.", "outcome")
 STORE_OPERATIONS = _counter("store_operations_total", "Operations on the store.", "outcome")
+DEPRECATED_USES = _counter("deprecated_uses_total", "Uses of deprecated features.", "feature", "backend")
+RETIREMENT = _counter(
+    "retirement_requests_total", "Requests warned or refused for their revision.", "client_version", "stage"
+)
+SUNSET = Reading("sunset_timestamp_seconds", "The announced end of a revision.", "client_version")
 CACHE_SIZE = Reading("cache_bytes", "Size of the cache.")
 BACKEND_SESSIONS = Reading(
     "backend_sessions", "Backend sessions, and calls waiting for one.", "backend", "state"
