@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import math
+from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
 
@@ -37,7 +39,23 @@ def load(data: Raw | bytes) -> Any:
     try:
         return _decode(data)
     except msgspec.DecodeError:
-        return json.loads(bytes(data))
+        return load_unusual(bytes(data))
+
+
+def load_unusual(source: str | bytes, constant: Callable[[str], None] = lambda _: None) -> Any:
+    """A number that Python cannot hold becomes null, as in JavaScript's JSON. `constant` reads NaN."""
+    return json.loads(source, parse_float=_float, parse_int=_int, parse_constant=constant)
+
+
+def _float(digits: str) -> float | None:
+    return number if math.isfinite(number := float(digits)) else None
+
+
+def _int(digits: str) -> int | None:
+    try:
+        return int(digits)
+    except ValueError:
+        return None
 
 
 def fields(data: Raw | bytes | None) -> Fields | None:
