@@ -1,0 +1,28 @@
+"""Says who a request is from."""
+
+from collections.abc import Mapping
+from typing import Protocol
+
+from aiohttp import web
+
+from gateway.exchange import Identity
+from gateway.exchange.route import Route
+from gateway.protocol.errors import BadRequest
+
+
+class Gate(Protocol):
+    async def identify(self, request: web.BaseRequest, route: Route) -> Identity:
+        """Raises Denied for a request that may not pass."""
+
+    async def serve(self, request: web.BaseRequest, routes: Mapping[str, Route]) -> web.StreamResponse | None:
+        """Answers a request for one of the gate's own paths, such as its metadata."""
+
+
+def forwarded_headers(request: web.BaseRequest, route: Route) -> dict[str, str]:
+    found = {}
+    for name in route.forwarded_headers:
+        if values := request.headers.getall(name, None):
+            found[name] = ", ".join(values)
+            if not found[name].isprintable():
+                raise BadRequest(f"The {name} header holds characters that cannot be forwarded")
+    return found

@@ -1,0 +1,1 @@
+"""Speaks to clients, of either era and over any transport, and turns what they send into Calls."""

@@ -1,0 +1,121 @@
+"""Gives each message to the frontend of its era, and turns whatever comes of it into one reply."""
+
+import asyncio
+
+from gateway.cluster import Elsewhere
+from gateway.exchange import ANONYMOUS, Identity
+from gateway.frontends.front import Front
+from gateway.frontends.legacy.frontend import LegacyFrontend
+from gateway.frontends.modern.frontend import ModernFrontend
+from gateway.frontends.visit import ACCEPTED, Reply, Request, Visit
+from gateway.protocol import codec, headers, jsonrpc, names, revisions
+from gateway.protocol.codec import Fields
+from gateway.protocol.errors import BadRequest, InvalidParams, RpcError
+from gateway.protocol.jsonrpc import Message
+from gateway.telemetry import log
+from gateway.telemetry.requests import Record
+
+
+class Dispatcher:
+    def __init__(self, front: Front) -> None:
+        self.front = front
+        self.modern = ModernFrontend(front)
+        self.legacy = LegacyFrontend(front)
+
+    def parse(self, data: bytes) -> Message | list[Message]:
+        limits = self.front.limits
+        if codec.nests_deeper_than(data, limits.max_nesting):
+            raise BadRequest(f"The JSON is nested more than {limits.max_nesting} deep (limits.max_nesting)")
+        return jsonrpc.parse(data)
+
+    async def reply_to(self, visit: Visit, parsed: Message | list[Message]) -> Reply:
+        """Raises only for what belongs to no one request, and Elsewhere."""
+        if isinstance(parsed, list):
+            return await self._outlasting_disconnects(visit, parsed)
+        jsonrpc.check(parsed)
+        meta = _meta_of(parsed)
+        if _is_modern(visit, parsed, meta):
+            return await self._serve(self.modern, visit, parsed, meta)
+        return await self._outlasting_disconnects(visit, parsed)
+
+    async def _outlasting_disconnects(self, visit: Visit, parsed: Message | list[Message]) -> Reply:
+        """A legacy client cancels by saying so; losing its connection cancels nothing."""
+        if isinstance(parsed, list):
+            work = self._serve_batch(visit, parsed)
+        else:
+            work = self._serve(self.legacy, visit, parsed, _meta_of(parsed))
+        return await asyncio.shield(self.front.background.spawn(work))
+
+    async def _serve_batch(self, visit: Visit, batch: list[Message]) -> Reply:
+        await self.legacy.admit_batch(visit, batch)
+        for message in batch:
+            jsonrpc.check(message)
+        metas = [_meta_of(message) for message in batch]
+        replies = await asyncio.gather(
+            *(self._serve(self.legacy, visit, *each, may_forward=False) for each in zip(batch, metas, strict=True))
+        )
+        bodies = [reply.body for message, reply in zip(batch, replies, strict=True) if message.id and reply.body]
+        return Reply(b"[%b]" % b",".join(bodies)) if bodies else ACCEPTED
+
+    async def _serve(
+        self,
+        frontend: ModernFrontend | LegacyFrontend,
+        visit: Visit,
+        message: Message,
+        meta: Fields,
+        may_forward: bool = True,
+    ) -> Reply:
+        if message.method is None:
+            await self.legacy.take_answer(visit, message)
+            return ACCEPTED
+        params = message.params or {}
+        params.pop("_meta", None)
+        record = Record(message.method, visit.transport, visit.identity, visit.route.backend)
+        request = Request(visit, message.id, message.method, params, meta, record)
+        try:
+            if not request.id:
+                await frontend.take_notification(request)
+                return ACCEPTED
+            with record:
+                return Reply(await frontend.serve(request))
+        except RpcError as error:
+            if not request.id or (may_forward and isinstance(error, Elsewhere)):
+                raise
+            return frontend.refusal(request.id, error)
+        except Exception as bug:
+            return _reply_with(request.id, _internal_error(bug))
+
+
+def refuse(error: Exception, transport: str, identity: Identity = ANONYMOUS) -> Reply:
+    """The reply to what never reached a frontend, or was no request."""
+    Record("unknown", transport, identity, "none").finish(error)
+    id = error.request_id if isinstance(error, BadRequest) else None
+    return _reply_with(id, error if isinstance(error, RpcError) else _internal_error(error))
+
+
+def _reply_with(id: codec.Raw | None, error: RpcError) -> Reply:
+    return Reply(jsonrpc.error_response(id, error), error.status if id or error.status != 200 else 400, error.headers)
+
+
+def _internal_error(bug: Exception) -> RpcError:
+    log.crash(bug)
+    return RpcError("The gateway failed; its log has a 'crash' line. The outcome is unknown", status=500)
+
+
+def _meta_of(message: Message) -> Fields:
+    encoded = message.params.get("_meta") if message.params else None
+    meta = codec.fields(encoded)
+    if meta is None and encoded and encoded != codec.NULL:
+        error = InvalidParams("'_meta' must be an object")
+        error.request_id = message.id or None
+        raise error
+    return meta or {}
+
+
+def _is_modern(visit: Visit, message: Message, meta: Fields) -> bool:
+    if names.PROTOCOL_VERSION in meta:
+        return True
+    if message.method in (None, "initialize"):
+        return False
+    version = visit.headers.get(headers.VERSION) if visit.headers else None
+    return version in revisions.MODERN or message.method in (names.DISCOVER, names.LISTEN)

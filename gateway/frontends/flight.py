@@ -1,0 +1,69 @@
+"""A call that runs on while no request waits for it: between the rounds of a question, or as a task."""
+
+import asyncio
+import itertools
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from gateway.concurrency import Tasks, outcome_of
+from gateway.exchange import NOBODY, Ask, Call, Event, Notification, Result, Sink, TaskUpdate
+from gateway.protocol.errors import RpcError
+
+
+class Flight(Sink):
+    def __init__(self, run: Callable[[Call], Coroutine[Any, Any, Result]], call: Call, owner: Tasks) -> None:
+        self.caller, self.served = call.caller, call.served
+        self.listener = call.sink
+        """Hears the notifications."""
+        self.update: TaskUpdate | None = None
+        self._asks: dict[str, Ask] = {}
+        self._numbers = itertools.count(1)
+        self._watchers: list[asyncio.Future[None]] = []
+        self._abort: RpcError | None = None
+        self._task = owner.spawn(run(call.but(sink=self)))
+        self._task.add_done_callback(self._wake)
+
+    @property
+    def is_done(self) -> bool:
+        return self._abort is not None or self._task.done()
+
+    def outcome(self) -> Result:
+        if self._abort or self._task.cancelled():
+            raise self._abort.copy() if self._abort else RpcError("The call was cancelled")
+        return outcome_of(self._task)
+
+    def open_asks(self) -> dict[str, Ask]:
+        """The unanswered questions, by keys that the call never uses twice."""
+        self._asks = {key: ask for key, ask in self._asks.items() if not ask.answer.done()}
+        return self._asks
+
+    async def changed(self) -> None:
+        """Waits for a question, a task update or the end."""
+        watcher: asyncio.Future[None] = asyncio.Future()
+        self._watchers = [*(other for other in self._watchers if not other.done()), watcher]
+        await watcher
+
+    def emit(self, event: Event) -> None:
+        if isinstance(event, Notification):
+            self.listener.emit(event)
+            return
+        if isinstance(event, Ask):
+            self._asks[str(next(self._numbers))] = event
+        else:
+            known = self.update or event
+            self.update = TaskUpdate(event.message, event.ttl_ms or known.ttl_ms, event.poll_ms or known.poll_ms)
+        self._wake()
+
+    async def drained(self) -> None:
+        await self.listener.drained()
+
+    def abort(self, error: RpcError) -> None:
+        if not self.is_done:
+            self._abort, self.listener = error, NOBODY
+            self._task.cancel()
+            self._wake()
+
+    def _wake(self, _: object = None) -> None:
+        for watcher in self._watchers:
+            if not watcher.done():
+                watcher.set_result(None)

@@ -1,0 +1,52 @@
+"""What all frontends share: the routes, the quotas, and the owner of their background work."""
+
+from collections.abc import Mapping
+
+from gateway.cluster import Node
+from gateway.concurrency import Tasks
+from gateway.config import Limits
+from gateway.exchange.route import Route
+from gateway.frontends.quota import Quota
+from gateway.protocol.errors import BadRequest, Unavailable
+
+
+class Stopping(Unavailable):
+    """The gateway is shutting down."""
+
+
+class NotFound(BadRequest):
+    """There is no such route or session."""
+
+    status = 404
+
+
+class Front:
+    node: Node
+
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.routes: Mapping[str, Route] = {}
+        self.calls = Quota("calls", limits)
+        self.parked = Quota("parked", limits)
+        self.tasks = Quota("tasks", limits)
+        self.streams = Quota("streams", limits)
+        self.sessions = Quota("sessions", limits)
+        self.quotas = (self.calls, self.parked, self.tasks, self.streams, self.sessions)
+        self.flights = Tasks()
+        """Calls that go on without the request that began them."""
+        self.background = Tasks()
+        self.takes_new_work = True
+
+    def route(self, name: str) -> Route:
+        route = self.routes.get(name)
+        if route is None:
+            raise NotFound(f"There is no backend named {name[:100]!r}")
+        return route
+
+    def admit_new_work(self) -> None:
+        if not self.takes_new_work:
+            raise Stopping("The gateway is stopping; the request did not run", headers={"Retry-After": "1"})
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.calls or self.parked or self.flights)

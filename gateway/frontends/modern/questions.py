@@ -1,0 +1,69 @@
+"""A call's questions as `inputRequests`, and their answers from `inputResponses`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from gateway.exchange import Ask, Call, Event, Handler, Result, Sink
+from gateway.frontends.flight import Flight
+from gateway.protocol import asks, codec, results
+from gateway.protocol.codec import Fields
+from gateway.protocol.errors import InvalidParams, MissingCapability, RpcError
+
+
+def input_requests(flight: Flight) -> dict[str, Any]:
+    revision = flight.caller.client.revision
+    return {
+        key: {"method": ask.method, "params": asks.fit_question(ask.method, ask.params, revision)}
+        for key, ask in flight.open_asks().items()
+    }
+
+
+def read_answers(params: Fields, methods: Mapping[str, str]) -> dict[str, Fields]:
+    """The answers to the questions in `methods`. All are checked before any is used; extra ones are ignored."""
+    given = codec.fields(params.get("inputResponses", codec.Raw(b"{}")))
+    if given is None:
+        raise InvalidParams("'inputResponses' must be an object")
+    return {key: asks.check_answer(method, key, given[key]) for key, method in methods.items() if key in given}
+
+
+def deliver_answers(params: Fields, flight: Flight) -> list[tuple[Ask, Fields]]:
+    waiting = flight.open_asks()
+    answers = read_answers(params, {key: ask.method for key, ask in waiting.items()})
+    for key, answer in answers.items():
+        waiting[key].answer.set_result(answer)
+    return [(waiting[key], answer) for key, answer in answers.items()]
+
+
+async def call_screened(handler: Handler, call: Call) -> Result:
+    """Refuses questions that the client cannot take. If the call then fails, the client is told why."""
+    screen = _Screen(call)
+    try:
+        result = await handler.call(call.but(sink=screen))
+    except RpcError as error:
+        if screen.missing and type(error) is RpcError:
+            raise screen.missing from None
+        raise
+    if screen.missing and results.is_tool_error(result.fields):
+        raise screen.missing
+    return result
+
+
+class _Screen(Sink):
+    __slots__ = ("_call", "missing")
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self.missing: RpcError | None = None
+
+    def emit(self, event: Event) -> None:
+        if isinstance(event, Ask):
+            client = self._call.caller.client
+            if refusal := asks.refusal(event.method, event.params, client.capabilities, client.revision):
+                if isinstance(refusal, MissingCapability):
+                    self.missing = refusal.copy()
+                event.refuse(refusal)
+                return
+        self._call.sink.emit(event)
+
+    async def drained(self) -> None:
+        await self._call.sink.drained()

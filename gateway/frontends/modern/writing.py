@@ -1,0 +1,86 @@
+"""Results, errors and notifications as 2026-07-28 wants them."""
+
+import math
+import time
+from typing import Any
+
+from gateway.exchange import NOBODY, Event, Notification, Result, Sink
+from gateway.frontends.modern.reading import SUPPORTED
+from gateway.frontends.notices import wanted_params
+from gateway.frontends.visit import Reply, Request
+from gateway.protocol import codec, errors, jsonrpc, names, results, revisions
+from gateway.protocol.errors import RpcError
+
+_STATUS_OF_CODE = {
+    errors.METHOD_NOT_FOUND: 404,
+    errors.HEADER_MISMATCH: 400,
+    errors.MISSING_CAPABILITY: 400,
+    errors.UNSUPPORTED_VERSION: 400,
+}
+_CODES_OF_THE_SPECIFICATION = range(-32099, -32019)
+
+
+def response(request: Request, result: Result) -> bytes:
+    if result.kind != "complete" or request.method not in names.CACHEABLE:
+        return jsonrpc.response(request.id, _members(request.method, result))
+    # Only the age differs each time that a cached result is served, so the rest is encoded once.
+    rest = result.derived("modern", lambda: codec.encode(_members(request.method, result))[1:])
+    ttl_ms = max(math.ceil((result.fresh_until - time.monotonic()) * 1000), 0)
+    scope = b"public" if result.public else b"private"
+    start = b'{"jsonrpc":"2.0","id":%b,"result":{"ttlMs":%d,"cacheScope":"%b",' % (request.id, ttl_ms, scope)
+    return b"".join((start, rest, b"}"))
+
+
+def _members(method: str, result: Result) -> dict[str, Any]:
+    members: dict[str, Any] = {"resultType": result.kind, **result.fields}
+    if result.server_info:
+        members["_meta"] = {**(codec.fields(members.get("_meta")) or {}), names.SERVER_INFO: result.server_info}
+    if method in names.CACHEABLE:
+        members = codec.without(members, "ttlMs", "cacheScope")
+    if method == names.DISCOVER:
+        members["supportedVersions"] = SUPPORTED
+        members["capabilities"] = codec.without(codec.fields(members.get("capabilities")) or {}, "tasks")
+    elif method == names.LIST_TOOLS:
+        members["tools"] = results.fit_tools(result.fields, revisions.LATEST_MODERN)["tools"]
+    return members
+
+
+def refusal(id: codec.Raw, error: RpcError) -> Reply:
+    if type(error) is RpcError:
+        code = errors.INVALID_PARAMS if error.code == errors.RESOURCE_NOT_FOUND else error.code
+        if code in _CODES_OF_THE_SPECIFICATION and code not in _STATUS_OF_CODE:
+            code = errors.INTERNAL_ERROR  # a legacy server's own code, where only the specification may define
+        error = RpcError(error.message, code=code, data=error.data, status=_STATUS_OF_CODE.get(code))
+    return Reply(jsonrpc.error_response(id, error), error.status, error.headers)
+
+
+class RequestSink(Sink):
+    """Writes a call's notifications to the request that waits for it."""
+
+    __slots__ = ("_log_level", "_request")
+
+    def __init__(self, request: Request, log_level: str | None) -> None:
+        self._request = request
+        self._log_level = log_level
+
+    def emit(self, event: Event) -> None:
+        request = self._request
+        if not isinstance(event, Notification):
+            NOBODY.emit(event)
+        elif request.method == names.LISTEN:
+            self._send(event.method, results.with_meta(event.params, names.SUBSCRIPTION_ID, request.id))
+        elif self._may_carry(event.method):
+            params = wanted_params(event, request.meta, self._log_level)
+            if params is not None:
+                self._send(event.method, params)
+
+    def _may_carry(self, method: str) -> bool:
+        if method == names.LOG:
+            return self._log_level is not None
+        return method not in names.OUTDATES and method != names.ELICITATION_COMPLETE
+
+    def _send(self, method: str, params: codec.Fields) -> None:
+        self._request.visit.outlet.send(jsonrpc.notification(method, params))
+
+    async def drained(self) -> None:
+        await self._request.visit.outlet.drained()

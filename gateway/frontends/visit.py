@@ -1,0 +1,81 @@
+"""A client's message as a transport hands it to a frontend, and the reply that it gets back."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from gateway.exchange import Call, Caller, Identity, Sink
+from gateway.exchange.route import Route
+from gateway.protocol import codec, names
+from gateway.protocol.codec import Fields
+from gateway.protocol.errors import InvalidParams
+from gateway.telemetry.requests import Record
+
+
+class Outlet(Protocol):
+    """The way to a client for what comes before a response, or outside any."""
+
+    is_open: bool = True
+
+    def send(self, message: bytes) -> None:
+        """Never blocks. A client that falls too far behind is dropped."""
+
+    async def drained(self) -> None:
+        """Waits for the client to catch up."""
+
+
+@dataclass(slots=True)
+class Visit:
+    """The circumstances of a message."""
+
+    route: Route
+    identity: Identity
+    transport: str
+    outlet: Outlet
+    session_id: str | None = None
+    headers: Mapping[str, str] | None = None
+    """None on a pipe, where all messages share one channel, and the session is that channel."""
+    reply_headers: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class Request:
+    """A request or, with an empty `id`, a notification."""
+
+    visit: Visit
+    id: codec.Raw
+    method: str
+    params: Fields
+    meta: Fields
+    record: Record
+
+    def read_name(self) -> str | None:
+        key = names.NAMED_BY.get(self.method)
+        if key is None:
+            return None
+        self.record.name = name = codec.text(self.params.get(key))
+        if name is None:
+            raise InvalidParams(f"{self.method} needs '{key}', a string")
+        return name
+
+    def to_call(self, caller: Caller, sink: Sink, param_headers: Mapping[str, str] | None = None) -> Call:
+        return Call(
+            self.method,
+            self.params,
+            caller,
+            sink,
+            self.meta,
+            self.record.name,
+            param_headers,
+            is_notification=not self.id,
+            served=self.record.served,
+        )
+
+
+class Reply(NamedTuple):
+    body: bytes | None
+    status: int = 200
+    headers: Mapping[str, str] | None = None
+
+
+ACCEPTED = Reply(None, 202)
