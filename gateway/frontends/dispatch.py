@@ -31,47 +31,37 @@ class Dispatcher:
     async def reply_to(self, visit: Visit, parsed: Message | list[Message]) -> Reply:
         """Raises only for what belongs to no one request, and Elsewhere."""
         if isinstance(parsed, list):
-            return await self._outlasting_disconnects(visit, parsed)
-        jsonrpc.check(parsed)
-        meta = _meta_of(parsed)
-        if _is_modern(visit, parsed, meta):
-            return await self._serve(self.modern, visit, parsed, meta)
-        return await self._outlasting_disconnects(visit, parsed)
-
-    async def _outlasting_disconnects(self, visit: Visit, parsed: Message | list[Message]) -> Reply:
-        """A legacy client cancels by saying so; losing its connection cancels nothing."""
-        if isinstance(parsed, list):
             work = self._serve_batch(visit, parsed)
         else:
-            work = self._serve(self.legacy, visit, parsed, _meta_of(parsed))
+            meta = _checked_meta(parsed)
+            if _is_modern(visit, parsed, meta):
+                return await self._serve(self.modern, visit, parsed, meta)
+            work = self._serve(self.legacy, visit, parsed, meta)
+        # A legacy client cancels by saying so; losing its connection cancels nothing.
         return await asyncio.shield(self.front.background.spawn(work))
 
     async def _serve_batch(self, visit: Visit, batch: list[Message]) -> Reply:
         await self.legacy.admit_batch(visit, batch)
-        for message in batch:
-            jsonrpc.check(message)
-        metas = [_meta_of(message) for message in batch]
-        replies = await asyncio.gather(
-            *(self._serve(self.legacy, visit, *each, may_forward=False) for each in zip(batch, metas, strict=True))
-        )
-        bodies = [reply.body for message, reply in zip(batch, replies, strict=True) if message.id and reply.body]
-        return Reply(b"[%b]" % b",".join(bodies)) if bodies else ACCEPTED
+        metas = [_checked_meta(message) for message in batch]
+
+        async def response_to(message: Message, meta: Fields) -> bytes | None:
+            try:
+                return (await self._serve(self.legacy, visit, message, meta)).body
+            except RpcError as error:  # the rest of the batch has begun, so it cannot be refused or forwarded
+                refuse(error, visit.transport, visit.identity)
+                return jsonrpc.error_response(message.id, error) if message.id and message.method else None
+
+        responses = b",".join(filter(None, await asyncio.gather(*map(response_to, batch, metas))))
+        return Reply(b"[%b]" % responses) if responses else ACCEPTED
 
     async def _serve(
-        self,
-        frontend: ModernFrontend | LegacyFrontend,
-        visit: Visit,
-        message: Message,
-        meta: Fields,
-        may_forward: bool = True,
+        self, frontend: ModernFrontend | LegacyFrontend, visit: Visit, message: Message, meta: Fields
     ) -> Reply:
         if message.method is None:
             await self.legacy.take_answer(visit, message)
             return ACCEPTED
-        params = message.params or {}
-        params.pop("_meta", None)
         record = Record(message.method, visit.transport, visit.identity, visit.route.backend)
-        request = Request(visit, message.id, message.method, params, meta, record)
+        request = Request(visit, message.id, message.method, message.params or {}, meta, record)
         try:
             if not request.id:
                 await frontend.take_notification(request)
@@ -79,7 +69,7 @@ class Dispatcher:
             with record:
                 return Reply(await frontend.serve(request))
         except RpcError as error:
-            if not request.id or (may_forward and isinstance(error, Elsewhere)):
+            if not request.id or isinstance(error, Elsewhere):
                 raise
             return frontend.refusal(request.id, error)
         except Exception as bug:
@@ -102,8 +92,10 @@ def _internal_error(bug: Exception) -> RpcError:
     return RpcError("The gateway failed; its log has a 'crash' line. The outcome is unknown", status=500)
 
 
-def _meta_of(message: Message) -> Fields:
-    encoded = message.params.get("_meta") if message.params else None
+def _checked_meta(message: Message) -> Fields:
+    """Checks the envelope, and takes `_meta` out of the params."""
+    jsonrpc.check(message)
+    encoded = message.params.pop("_meta", None) if message.params else None
     meta = codec.fields(encoded)
     if meta is None and encoded and encoded != codec.NULL:
         error = InvalidParams("'_meta' must be an object")

@@ -45,9 +45,10 @@ class Quota:
             if not self._by_caller[caller]:
                 del self._by_caller[caller]
 
-    def abort_all(self, error: RpcError) -> None:
+    def abort_all(self, error: RpcError, but: type | tuple[()] = ()) -> None:
         for holder in list(self._holders):
-            holder.abort(error.copy())
+            if not isinstance(holder, but):
+                holder.abort(error.copy())
 
 
 class Running:

@@ -1,0 +1,1 @@
+"""What the gateway shows its operator on the admin port."""

@@ -1,0 +1,98 @@
+"""A gateway without its ports: frontends, routes and backends, from start to drain."""
+
+import asyncio
+import contextlib
+from typing import Self
+
+from gateway.app.routes import build_routes
+from gateway.app.upstreams import Upstreams
+from gateway.auth.relay import Relay
+from gateway.cluster import Node
+from gateway.concurrency import Tasks
+from gateway.config import Limits, Settings
+from gateway.frontends.dispatch import Dispatcher
+from gateway.frontends.front import Front, Stopping
+from gateway.frontends.http.guard import Guard
+from gateway.frontends.http.handler import HttpHandler
+from gateway.frontends.pipe import PipeStream
+from gateway.telemetry import log, metrics
+
+_SWEEP_INTERVAL = 5.0
+_DRAIN_POLL = 0.02
+
+
+class Core:
+    upstreams: Upstreams
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        # One object for life, which a reload updates, so that every part sees the new limits.
+        self.front = Front(settings.limits.model_copy())
+        self.dispatcher = Dispatcher(self.front)
+        self.http = HttpHandler(self.dispatcher)
+        self._housekeeping = Tasks()
+
+    async def __aenter__(self) -> Self:
+        log.configure(self.settings.log.level, self.settings.log.format)
+        front = self.front
+        front.node = await Node.start(self.settings, self.http.handle)
+        self.upstreams = upstreams = Upstreams(front.node, front.limits)
+        try:
+            self.configure(self.settings)
+        except BaseException:
+            await front.node.close()
+            raise
+        metrics.HELD.source = lambda: (((quota.kind,), len(quota)) for quota in front.quotas)
+        metrics.CACHE_SIZE.source = lambda: [((), upstreams.memory.currsize)]
+        metrics.BACKEND_SESSIONS.source = upstreams.sessions
+        metrics.BACKEND_UP.source = upstreams.health
+        self._housekeeping.spawn(self._sweep())
+        return self
+
+    def configure(self, settings: Settings) -> None:
+        """Builds everything first, so that a ConfigError leaves the running settings whole."""
+        planned = self.upstreams.plan(settings)
+        routes, guard, gate = build_routes(settings, planned), Guard(settings), Relay()
+
+        self.settings = settings
+        for name in Limits.model_fields:
+            setattr(self.front.limits, name, getattr(settings.limits, name))
+        log.configure(settings.log.level, settings.log.format)
+        self.upstreams.switch_to(planned)
+        self.front.routes, self.http.guard, self.http.gate = routes, guard, gate
+
+    async def _sweep(self) -> None:
+        while True:
+            await asyncio.sleep(min(_SWEEP_INTERVAL, self.front.limits.session_idle / 4))
+            self.dispatcher.modern.parking.sweep()
+            await self.upstreams.sweep()
+            await self.dispatcher.legacy.sessions.sweep()
+
+    async def drain(self) -> None:
+        """Ends the streams that clients can open again elsewhere, and waits for the calls."""
+        front = self.front
+        if self.settings.store:
+            await self.dispatcher.legacy.sessions.hand_over()
+        else:
+            front.takes_new_work = False
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self.settings.drain_timeout):
+                while True:
+                    front.streams.abort_all(Stopping("The gateway is stopping"), but=PipeStream)
+                    await asyncio.sleep(_DRAIN_POLL)
+                    if not front.is_busy:
+                        return
+        log.warning("drain_timeout", calls=len(front.calls), parked=len(front.parked))
+
+    async def __aexit__(self, *_: object) -> None:
+        front = self.front
+        front.takes_new_work = False
+        await self._housekeeping.close()
+        stopped = Stopping("The gateway stopped before the call ended (drain_timeout); its outcome is unknown")
+        for quota in (front.calls, front.parked, front.tasks, front.streams):
+            quota.abort_all(stopped)
+        await self.dispatcher.legacy.sessions.hand_over()
+        await front.background.close(grace=1)
+        await front.flights.close(grace=1)
+        await self.upstreams.close()
+        await front.node.close()

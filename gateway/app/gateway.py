@@ -1,0 +1,104 @@
+"""A gateway on its ports, obeying signals."""
+
+import asyncio
+import contextlib
+import resource
+import signal
+from collections.abc import Callable
+from typing import Self
+
+from aiohttp import web
+
+from gateway import __version__
+from gateway.admin.server import PROBES, Admin
+from gateway.app.core import Core
+from gateway.app.listener import Listener
+from gateway.config import ConfigError, Settings
+from gateway.frontends.http.guard import is_loopback
+from gateway.telemetry import log, metrics
+
+
+class Gateway:
+    """An async context manager. `reread` gives the settings anew, for SIGHUP."""
+
+    url: str
+    admin_url: str
+
+    def __init__(self, settings: Settings, reread: Callable[[], Settings] | None = None) -> None:
+        self.core = Core(settings)
+        self._reread = reread or (lambda: settings)
+        self._admin = Admin(lambda: not self._stop.is_set())
+        self._stop = asyncio.Event()
+        self._draining: asyncio.Task[None] | None = None
+        self._cleanup = contextlib.AsyncExitStack()
+
+    async def __aenter__(self) -> Self:
+        settings = self.core.settings
+        _allow_many_sockets()
+        self._public, admin = Listener(self._handle), Listener(self._admin.handle)
+        async with contextlib.AsyncExitStack() as stack:
+            stack.push_async_callback(admin.close)
+            stack.push_async_callback(self._public.close)
+            await stack.enter_async_context(self.core)
+            await self._public.open("port", settings.host, settings.port, settings.tls)
+            await admin.open("admin_port", settings.admin_host or settings.host, settings.admin_port)
+            self._cleanup = stack.pop_all()
+        self.url, self.admin_url = f"{self._public.url}/mcp", admin.url
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGTERM, self.stop)
+        loop.add_signal_handler(signal.SIGINT, self.stop)
+        loop.add_signal_handler(signal.SIGHUP, self.reload)
+        if not is_loopback(settings.host):
+            log.warning("no_auth", message="Listening beyond loopback with no 'auth:', so anyone can call")
+        log.info("ready", url=self.url, admin_url=self.admin_url, version=__version__)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._cleanup.aclose()
+        log.info("stopped")
+
+    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        if request.path in PROBES:
+            return self._admin.probe(request.path)
+        response = await self.core.http.handle(request)
+        if self._draining:
+            response.force_close()
+        return response
+
+    def stop(self) -> None:
+        """The first time it drains; the second time it stops waiting."""
+        self._stop.set()
+        if self._draining:
+            self._draining.cancel()
+
+    async def until_stopped(self) -> None:
+        await self._stop.wait()
+        log.info("draining")
+        self._draining = asyncio.create_task(self._drain())
+        await asyncio.wait([self._draining])
+
+    async def _drain(self) -> None:
+        await asyncio.sleep(self.core.settings.drain_delay)
+        if self.core.settings.store:  # other replicas take the traffic, and forward what is ours
+            self._public.stop_accepting()
+        await self.core.drain()
+
+    def reload(self) -> None:
+        try:
+            settings, running = self._reread(), self.core.settings
+            if fixed := [name for name in Settings.NEED_RESTART if getattr(settings, name) != getattr(running, name)]:
+                raise ConfigError(f"changing {', '.join(fixed)} takes a restart")
+            self.core.configure(settings)
+        except ConfigError as error:
+            metrics.RELOADS.labels("failed").inc()
+            log.error("reload_failed", error=str(error))
+        else:
+            metrics.RELOADS.labels("ok").inc()
+            log.info("reloaded")
+
+
+def _allow_many_sockets() -> None:
+    """The usual soft limit of 1,024 descriptors is far below the gateway's own limits."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError):  # macOS reports a hard limit that it does not grant
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

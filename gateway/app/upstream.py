@@ -1,0 +1,61 @@
+"""One backend with the stages that hold state about it. It outlives a reload that leaves its settings alone."""
+
+from collections.abc import Callable
+
+from gateway.backends.backend import Backend
+from gateway.backends.server import Server
+from gateway.cluster import Node
+from gateway.config import BackendSettings, Limits
+from gateway.exchange import Call, Handler, Result
+from gateway.pipeline.cache import Cache, Memory
+from gateway.pipeline.definitions import Definitions
+from gateway.pipeline.sticky import Sticky
+from gateway.pipeline.subscriptions import Subscriptions
+
+
+class Upstream:
+    def __init__(
+        self,
+        name: str,
+        settings: BackendSettings,
+        limits: Limits,
+        memory: Memory,
+        node: Node,
+        announce: Callable[[str, str], None],
+    ) -> None:
+        """`announce` tells the other processes of a backend's change notification."""
+        self.name = name
+        self.settings = settings
+        self.running = 0
+
+        def on_change(notification: str) -> None:
+            self.invalidate(notification)
+            announce(name, notification)
+
+        self.backend = Backend(Server(name, settings, limits, on_change))
+        self.cache = Cache(name, memory, self.backend)
+        self._definitions = Definitions(self.cache, settings.startup_timeout)
+        self.subscriptions = Subscriptions(self._definitions, limits, self.invalidate)
+        self._sticky = Sticky(name, self.subscriptions, node, settings.session_idle) if settings.sessions == "sticky" else None
+        self._first: Handler = self._sticky or self.subscriptions
+
+    async def call(self, call: Call) -> Result:
+        call.served.backend = self.name
+        self.running += 1
+        try:
+            return await self._first.call(call)
+        finally:
+            self.running -= 1
+
+    def invalidate(self, notification: str) -> None:
+        self.cache.invalidate(notification)
+        self._definitions.invalidate(notification)
+
+    async def sweep(self) -> None:
+        if self._sticky:
+            await self._sticky.sweep()
+
+    async def close(self) -> None:
+        if self._sticky:
+            await self._sticky.close()
+        await self.backend.close()

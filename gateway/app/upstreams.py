@@ -1,0 +1,96 @@
+"""The set of backends, as reloads change it."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterator
+
+from gateway.app.upstream import Upstream
+from gateway.cluster import Node
+from gateway.concurrency import Tasks
+from gateway.config import ConfigError, Limits, Settings
+from gateway.pipeline.cache import Memory
+from gateway.protocol import codec, names
+from gateway.protocol.errors import Unavailable
+
+_ANNOUNCE_PAUSE = 0.05
+_RETIREMENT_POLL = 0.1
+
+
+class Upstreams:
+    def __init__(self, node: Node, limits: Limits) -> None:
+        self.current: dict[str, Upstream] = {}
+        self.memory = Memory(limits.cache_size)
+        self._node = node
+        self._limits = limits
+        self._retiring: set[Upstream] = set()
+        self._unannounced: set[tuple[str, str]] = set()
+        self._tasks = Tasks()
+        node.store.subscribe(self._heard)
+
+    def plan(self, settings: Settings) -> dict[str, Upstream]:
+        """The backends for these settings. Nothing changes or starts until `switch_to`."""
+        planned = {}
+        for name, backend in settings.backends.items():
+            kept = self.current.get(name)
+            if kept and kept.settings.same_server_as(backend):
+                planned[name] = kept
+                continue
+            try:
+                planned[name] = Upstream(name, backend, self._limits, self.memory, self._node, self._announce)
+            except OSError as error:
+                raise ConfigError(f"backends.{name}.tls: cannot use these files: {error}") from None
+        return planned
+
+    def switch_to(self, planned: dict[str, Upstream]) -> None:
+        before, self.current = set(self.current.values()), planned
+        if self.memory.maxsize != self._limits.cache_size:
+            self.memory = Memory(self._limits.cache_size)
+        for upstream in planned.values():
+            upstream.cache.memory = self.memory
+            if upstream not in before:
+                upstream.backend.start()
+        for upstream in before.difference(planned.values()):
+            self._retiring.add(upstream)
+            self._tasks.spawn(self._retire(upstream))
+
+    async def _retire(self, upstream: Upstream) -> None:
+        """Its calls finish first; its listeners are told to listen anew, which takes them to its successor."""
+        while upstream.running:
+            upstream.subscriptions.end_all()
+            await asyncio.sleep(_RETIREMENT_POLL)
+        await upstream.close()
+        self._retiring.remove(upstream)
+
+    def _announce(self, backend: str, notification: str) -> None:
+        if self._node.shared:
+            if not self._unannounced:
+                self._tasks.spawn(self._publish())
+            self._unannounced.add((backend, notification))
+
+    async def _publish(self) -> None:
+        """A burst of changes costs the fleet one message."""
+        await asyncio.sleep(_ANNOUNCE_PAUSE)
+        changes, self._unannounced = self._unannounced, set()
+        with contextlib.suppress(Unavailable):  # then the others' entries last until their TTL
+            await self._node.store.publish(codec.encode({"version": 1, "changes": list(changes)}))
+
+    def _heard(self, message: bytes) -> None:
+        for backend, notification in codec.load(message).get("changes", ()):
+            if backend in self.current and notification in names.OUTDATES:
+                self.current[backend].invalidate(notification)
+
+    def sessions(self) -> Iterator[tuple[tuple[str, ...], float]]:
+        for name, upstream in self.current.items():
+            yield from (((name, state), count) for state, count in upstream.backend.census().items())
+
+    def health(self) -> Iterator[tuple[tuple[str, ...], float]]:
+        return (((name,), not upstream.backend.health.failure) for name, upstream in self.current.items())
+
+    async def sweep(self) -> None:
+        self.memory.expire()
+        for upstream in self.current.values():
+            await upstream.sweep()
+
+    async def close(self) -> None:
+        await self._tasks.close()
+        await asyncio.gather(*(upstream.close() for upstream in (*self.current.values(), *self._retiring)))

@@ -1,0 +1,16 @@
+from pathlib import Path
+
+import click
+
+from gateway.cli.errors import reporting_config_errors
+
+
+@click.command()
+@click.argument("file", type=click.Path(path_type=Path))
+def check(file: Path) -> None:
+    """Check a config file without starting anything."""
+    from gateway.config import load
+
+    with reporting_config_errors():
+        settings = load(file)
+    click.echo(f"{file} is valid. Backends: {', '.join(settings.backends)}")

@@ -1,0 +1,35 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+from gateway.cli.errors import reporting_config_errors
+
+
+@click.command()
+@click.option("--config", type=click.Path(path_type=Path), help="A YAML file, or a desktop client's JSON.")
+@click.option("--backend", metavar="URL", help="The one server to serve.")
+@click.option("--host", help="The address to listen on.  [default: 127.0.0.1]")
+@click.option("--port", type=int, help="The port for MCP.  [default: 8080]")
+@click.option("--admin-port", type=int, help="The port for metrics and status.  [default: 9464]")
+@click.option("--workers", type=int, help="The number of processes.  [default: 1]")
+@click.argument("command", nargs=-1, metavar="[-- COMMAND [ARG...]]")
+def serve(config: Path | None, backend: str | None, command: tuple[str, ...], **options: Any) -> None:
+    """Serve a URL, a stdio COMMAND, or the backends of a config file. Flags win over the file."""
+    if backend and command:
+        raise click.UsageError("Give either --backend URL or -- COMMAND, not both.")
+    if not (config or backend or command):
+        raise click.UsageError("Give --backend URL, -- COMMAND or --config FILE.")
+    flags = {name: value for name, value in options.items() if value is not None}
+    if backend or command:
+        flags["backends"] = {"default": {"url": backend} if backend else {"command": list(command)}}
+
+    from gateway import app
+    from gateway.config import load
+
+    async def run() -> None:
+        async with app.Gateway(load(config, flags), lambda: load(config, flags)) as gateway:
+            await gateway.until_stopped()
+
+    with reporting_config_errors():
+        app.run(run())

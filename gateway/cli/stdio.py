@@ -1,0 +1,31 @@
+import click
+
+from gateway.cli.errors import reporting_config_errors
+
+
+@click.command()
+@click.argument("url")
+@click.option("--header", "headers", multiple=True, metavar="'NAME: VALUE'", help="Send this header. Repeatable.")
+def stdio(url: str, headers: tuple[str, ...]) -> None:
+    """Serve the server or gateway at URL on stdio, for a client that can only launch a command."""
+    if not all(":" in header for header in headers):
+        raise click.BadParameter("expected 'NAME: VALUE'", param_hint="--header")
+    backend = {"url": url, "headers": dict(header.split(":", 1) for header in headers)}
+
+    import asyncio
+    import signal
+
+    from gateway import app
+    from gateway.app.core import Core
+    from gateway.config import load
+    from gateway.frontends.stdio import serve
+
+    async def run() -> None:
+        async with Core(load(None, {"backends": {"default": backend}, "log": {"level": "warning"}})) as core:
+            serving = asyncio.create_task(serve(core.dispatcher))
+            for number in (signal.SIGTERM, signal.SIGINT):
+                asyncio.get_running_loop().add_signal_handler(number, serving.cancel)
+            await asyncio.wait([serving])
+
+    with reporting_config_errors():
+        app.run(run())

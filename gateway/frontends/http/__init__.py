@@ -1,0 +1,1 @@
+"""The public port: Streamable HTTP of both eras, and HTTP+SSE."""

@@ -1,0 +1,65 @@
+"""Refuses requests that a web page could make a browser send: by its `Origin`, or by a rebound `Host`."""
+
+import functools
+import ipaddress
+
+from aiohttp import web
+from yarl import URL
+
+from gateway.config import Settings
+from gateway.protocol import headers
+from gateway.protocol.errors import Denied
+
+_EXPOSED = ", ".join((headers.SESSION, "WWW-Authenticate", "Retry-After", "Deprecation", "Sunset"))
+
+
+def is_loopback(host: str | None) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
+    except ValueError:
+        return False
+
+
+@functools.lru_cache(maxsize=256)
+def _host_of(url: str) -> str | None:
+    try:
+        return URL(url).host
+    except ValueError:
+        return None
+
+
+_is_local = functools.lru_cache(maxsize=256)(is_loopback)
+
+
+class Guard:
+    def __init__(self, settings: Settings) -> None:
+        self._origins = set(settings.allowed_origins)
+        self._hosts = {_host_of(f"//{host}") for host in settings.allowed_hosts} - {None}
+        if settings.public_url:
+            self._origins.add(str(URL(settings.public_url).origin()))
+            self._hosts.add(_host_of(settings.public_url))
+        # Beyond loopback the gateway cannot know its names unless it is told them.
+        self._checks_host = bool(self._hosts) or is_loopback(settings.host)
+
+    def check(self, request: web.BaseRequest) -> dict[str, str]:
+        """Returns the headers that let an allowed page read the response."""
+        host = _host_of(f"//{request.headers.get('Host', '')}")
+        if self._checks_host and host not in self._hosts and not _is_local(host):
+            raise Denied("The Host header is not allowed (public_url, allowed_hosts)")
+        origin = request.headers.get("Origin")
+        if origin is None:
+            return {}
+        if origin not in self._origins and not _is_local(_host_of(origin)):
+            raise Denied("The Origin header is not allowed (allowed_origins)")
+        if origin not in self._origins:  # any local page may send, as a local client may; none may read
+            return {}
+        return {"Access-Control-Allow-Origin": origin, "Access-Control-Expose-Headers": _EXPOSED, "Vary": "Origin"}
+
+
+def preflight_headers(request: web.BaseRequest) -> dict[str, str]:
+    asked = request.headers.get("Access-Control-Request-Headers", "")
+    return {
+        "Access-Control-Allow-Methods": "GET, POST, DELETE",
+        "Access-Control-Allow-Headers": asked if asked.isascii() else "",
+        "Access-Control-Max-Age": "600",
+    }

@@ -1,0 +1,110 @@
+"""One HTTP response: plain JSON, unless something must go out before the reply."""
+
+import asyncio
+
+from aiohttp import web
+
+from gateway.config import Limits
+from gateway.frontends.visit import Outlet, Reply
+from gateway.protocol import sse
+from gateway.telemetry import log
+
+_STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+_SLICE = 256 * 1024
+"""What a client must take within `write_timeout`."""
+
+
+class HttpOutlet(Outlet):
+    __slots__ = ("_limits", "_pump", "_request", "_stream", "_timer", "_waiting", "headers", "is_open")
+
+    def __init__(self, request: web.BaseRequest, limits: Limits) -> None:
+        accept = request.headers.get("Accept", "*/*")
+        self.is_open = "text/event-stream" in accept or "*" in accept
+        self.headers: dict[str, str] = {}
+        self._request = request
+        self._limits = limits
+        self._stream: web.StreamResponse | None = None
+        self._waiting = bytearray()
+        self._pump: asyncio.Task[None] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+
+    def keep_alive(self) -> None:
+        """From now on, silence is broken by comments, since load balancers cut quiet connections."""
+        self._timer = asyncio.get_running_loop().call_later(self._limits.keep_alive, self._break_silence)
+
+    def keep_quiet(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+
+    def _break_silence(self) -> None:
+        self.write(sse.KEEP_ALIVE)
+        self.keep_alive()
+
+    def send(self, message: bytes) -> None:
+        self.write(sse.frame(message))
+
+    def write(self, data: bytes) -> None:
+        if not self.is_open:
+            return
+        if len(self._waiting) > self._limits.max_stream_buffer:
+            self._drop("limits.max_stream_buffer")
+            return
+        self._waiting += data
+        if self._pump is None:
+            self._pump = asyncio.create_task(self._write_waiting())
+
+    async def drained(self) -> None:
+        if self._pump and len(self._waiting) > _SLICE:
+            await asyncio.wait([self._pump])
+
+    async def _write_waiting(self) -> None:
+        if self._stream is None:
+            self._stream = web.StreamResponse(headers=self.headers | _STREAM_HEADERS)
+            await self._transmit(self._stream, b"")
+        while self._waiting:
+            data, self._waiting = self._waiting, bytearray()
+            await self._transmit(self._stream, data)
+        self._pump = None
+
+    async def _transmit(self, response: web.StreamResponse, data: bytes | bytearray) -> None:
+        try:
+            await response.prepare(self._request)
+            for start in range(0, len(data), _SLICE):
+                async with asyncio.timeout(self._limits.write_timeout):
+                    await response.write(memoryview(data)[start : start + _SLICE])
+        except TimeoutError:
+            self._drop("limits.write_timeout")
+        except ConnectionError:
+            self.is_open = False
+
+    def _drop(self, setting: str) -> None:
+        log.warning("slow_client_dropped", setting=setting)
+        self.is_open = False
+        self._waiting.clear()
+        if transport := self._request.transport:
+            transport.abort()
+
+    async def finish(self, reply: Reply) -> web.StreamResponse:
+        self.keep_quiet()
+        body = reply.body
+        if self._pump or self._stream is not None or (body is None and reply.status == 200 and self.is_open):
+            self.write(sse.frame(body) if body else b"")
+            if self._pump:
+                await self._pump
+            assert self._stream is not None
+            return self._stream
+        headers = {**self.headers, **reply.headers} if reply.headers else self.headers
+        if body is None:
+            return web.Response(status=reply.status, headers=headers)
+        if len(body) <= _SLICE:
+            return web.Response(body=body, status=reply.status, headers=headers, content_type="application/json")
+        large = web.StreamResponse(status=reply.status, headers=headers)
+        large.content_type, large.content_length = "application/json", len(body)
+        await self._transmit(large, body)
+        return large
+
+    def close(self) -> None:
+        self.is_open = False
+        self.keep_quiet()
+        if self._pump:
+            self._pump.cancel()

@@ -1,0 +1,58 @@
+"""Questions that were sent to clients as requests. Their ids name this process, so any other can pass an answer on."""
+
+import itertools
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from gateway.exchange import Ask
+from gateway.frontends.front import Front
+from gateway.protocol import asks, codec, jsonrpc, names
+from gateway.protocol.codec import Fields
+
+if TYPE_CHECKING:
+    from gateway.frontends.legacy.session import Session
+
+_PURPOSE = "question/1"
+
+
+@dataclass(slots=True)
+class Question:
+    session: "Session"
+    ask: Ask
+
+    def settle(self, response: jsonrpc.Message) -> None:
+        ask, revision = self.ask, self.session.client.revision
+        if error := response.failure():
+            ask.refuse(error)
+        elif not ask.answer.done():
+            ask.answer.set_result(asks.restore_answer(ask.method, ask.params, response.result or {}, revision))
+
+
+class Questions:
+    def __init__(self, front: Front) -> None:
+        self._front = front
+        self._open: dict[str, Question] = {}
+        self._numbers = itertools.count()
+
+    def put(self, session: "Session", ask: Ask) -> tuple[str, Fields] | None:
+        """The id and params of the request to send; None if the client cannot be asked this."""
+        client, node = session.client, self._front.node
+        if refusal := asks.refusal(ask.method, ask.params, client.capabilities, client.revision):
+            ask.refuse(refusal)
+            return None
+        id = node.sealer.seal(_PURPOSE, f"{next(self._numbers)} {node.address}".encode())
+        self._open[id] = Question(session, ask)
+        ask.answer.add_done_callback(lambda _: self._closed(id))
+        return id, asks.fit_question(ask.method, ask.params, client.revision)
+
+    def _closed(self, id: str) -> None:
+        question = self._open.pop(id)
+        if question.ask.answer.cancelled():
+            question.session.send(jsonrpc.notification(names.CANCELLED, {"requestId": id}))
+
+    def find(self, encoded_id: codec.Raw) -> Question | None:
+        """Raises Elsewhere if another process asked."""
+        id, node = codec.text(encoded_id) or "", self._front.node
+        if id not in self._open and (opened := node.sealer.open(_PURPOSE, id)):
+            node.owns(opened.decode().partition(" ")[2])
+        return self._open.get(id)

@@ -1,0 +1,151 @@
+"""One client's session, in the process that owns it."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Iterator
+
+from gateway.concurrency import Tasks
+from gateway.exchange import Ask, Caller, Client, Conversation, Event, Identity, Notification, Sink
+from gateway.frontends.front import NotFound
+from gateway.frontends.held_tasks import HeldTask
+from gateway.frontends.legacy.questions import Questions
+from gateway.frontends.notices import wanted_params
+from gateway.frontends.quota import Running
+from gateway.frontends.visit import Outlet, Request
+from gateway.protocol import codec, jsonrpc, names, results
+from gateway.protocol.codec import Fields
+from gateway.protocol.errors import RpcError
+
+
+class Cancelled(RpcError):
+    """The client cancelled its request, and so expects no response."""
+
+    outcome = "cancelled"
+
+
+class StreamReplaced(RpcError):
+    """A newer GET has taken over, or the session has left."""
+
+
+class Session(Sink):
+    """As a sink, it takes what the server says outside any call."""
+
+    def __init__(self, id: str, route: str, identity: Identity, client: Client, questions: Questions) -> None:
+        self.id = id
+        self.route = route
+        self.identity = identity
+        self.client = client
+        self.log_level: str | None = None
+        self.task_support = "none"
+        self.conversation = Conversation(self)
+        self.tasks: dict[str, HeldTask] = {}
+        self.subscriptions: dict[str, asyncio.Task[None]] = {}
+        self.watches = Tasks()
+        self.stream: tuple[Outlet, Running | None] | None = None
+        """The GET stream, or the pipe."""
+        self.is_initialized = False
+        self.last_active = time.monotonic()
+        self.is_closed = False
+        self._questions = questions
+        self._running: dict[Running, Request] = {}
+        self._unsent: list[tuple[Ask, bytes]] = []
+
+    @property
+    def caller(self) -> Caller:
+        return Caller(self.identity, self.client, self.log_level, self.conversation)
+
+    @property
+    def is_working(self) -> bool:
+        return bool(self._running) or any(not task.flight.is_done for task in self.tasks.values())
+
+    @contextlib.contextmanager
+    def serving(self, request: Request, running: Running) -> Iterator[None]:
+        self._running[running] = request
+        self.flush()
+        try:
+            yield
+        finally:
+            del self._running[running]
+            self.last_active = time.monotonic()
+            if self.is_closed and not self._running:
+                self.conversation.end()
+
+    def cancel(self, id: codec.Raw | None) -> None:
+        for running, request in self._running.items():
+            if request.id == id:
+                running.abort(Cancelled("The client cancelled the request"))
+
+    def emit(self, event: Event) -> None:
+        self.tell(event, None, {})
+
+    def tell(self, event: Event, outlet: Outlet | None, meta: Fields, task_id: str | None = None) -> None:
+        """Sends an event by its own request's `outlet` or, failing that, by any way that is open."""
+
+        def labelled(params: Fields) -> Fields:
+            return results.with_meta(params, names.RELATED_TASK, {"taskId": task_id}) if task_id else params
+
+        if isinstance(event, Notification):
+            if (params := wanted_params(event, meta, self.log_level)) is not None:
+                self.send(jsonrpc.notification(event.method, labelled(params)), outlet)
+        elif isinstance(event, Ask) and (question := self._questions.put(self, event)):
+            id, params = question
+            message = jsonrpc.request(id, event.method, labelled(params))
+            if not self.send(message, outlet if outlet and outlet.is_open else self._outlet_of_a_call()):
+                self._unsent = [(ask, m) for ask, m in [*self._unsent, (event, message)] if not ask.answer.done()]
+
+    def send(self, message: bytes, preferred: Outlet | None = None) -> bool:
+        for outlet in (preferred, self.stream and self.stream[0], self._outlet_of_a_call()):
+            if outlet and outlet.is_open and self.is_initialized:
+                outlet.send(message)
+                return True
+        return False
+
+    def _outlet_of_a_call(self) -> Outlet | None:
+        outlets = (r.visit.outlet for r in reversed(self._running.values()) if r.method in names.MAY_ASK)
+        return next((outlet for outlet in outlets if outlet.is_open), None)
+
+    def flush(self) -> None:
+        """Sends the questions that found no way to the client, such as one for roots during the handshake."""
+        if self._unsent:
+            self._unsent = [(ask, m) for ask, m in self._unsent if not ask.answer.done() and not self.send(m)]
+
+    def replace_stream(self, stream: tuple[Outlet, Running | None] | None) -> None:
+        if self.stream and self.stream[1]:
+            self.stream[1].abort(StreamReplaced("The session no longer uses this stream"))
+        self.stream = stream
+        self.flush()
+
+    def close(self) -> None:
+        """Gives up all but the calls under way, which keep the backend's session until they end."""
+        self.is_closed = True
+        self.replace_stream(None)
+        self.watches.cancel()
+        for task in list(self.tasks.values()):
+            task.abort(NotFound("The session has ended"))
+        if not self._running:
+            self.conversation.end()
+
+    def abort(self, error: RpcError) -> None:
+        for running in self._running:
+            running.abort(error.copy())
+        self.close()
+
+
+class CallSink(Sink):
+    """Takes what the server says during one call."""
+
+    __slots__ = ("_meta", "_outlet", "_session", "_task_id")
+
+    def __init__(self, session: Session, outlet: Outlet | None, meta: Fields, task_id: str | None = None) -> None:
+        self._session = session
+        self._outlet = outlet
+        self._meta = meta
+        self._task_id = task_id
+
+    def emit(self, event: Event) -> None:
+        self._session.tell(event, self._outlet, self._meta, self._task_id)
+
+    async def drained(self) -> None:
+        if self._outlet:
+            await self._outlet.drained()

@@ -1,0 +1,79 @@
+"""The tasks of 2025-11-25, which belong to a session."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from gateway.exchange import Call, Result
+from gateway.frontends.flight import Flight
+from gateway.frontends.front import Front
+from gateway.frontends.held_tasks import HeldTask, unknown_task
+from gateway.frontends.legacy.session import CallSink, Session
+from gateway.frontends.visit import Request
+from gateway.protocol import codec, names, results
+from gateway.protocol.errors import InvalidParams, MethodNotFound, RpcError
+
+METHODS = names.TASK_METHODS | {"tasks/list", "tasks/result"}
+_START_PATIENCE = 1.0
+"""How long a new task is watched, so that a refusal comes as the reply and not as a failed task."""
+
+
+async def start(
+    front: Front, session: Session, call: Call, run: Callable[[Call], Coroutine[Any, Any, Result]], wish: codec.Raw
+) -> dict[str, Any]:
+    ttl_ms = codec.from_fields(codec.fields(wish) or {}).get("ttl")
+    ttl = ttl_ms / 1000 if isinstance(ttl_ms, int) and 0 < ttl_ms < 2**53 else None
+    flight = Flight(run, call.but(wants_task=True), front.flights)
+    task = None
+    try:
+        task = HeldTask(front, session.tasks, flight, ttl)
+        created = _describe(task)
+        flight.listener = CallSink(session, None, call.meta, task.key)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(flight.changed(), _START_PATIENCE)
+        if flight.is_done and not flight.update:
+            flight.outcome()
+    except BaseException:
+        (task or flight).abort(RpcError("The task was not created"))
+        raise
+    return {"task": created | {"pollInterval": _describe(task)["pollInterval"]}}
+
+
+async def serve(session: Session, request: Request) -> dict[str, Any]:
+    if request.method == "tasks/update":
+        raise MethodNotFound(f"tasks/update is not part of {session.client.revision.name}")
+    if request.method == "tasks/list":
+        if codec.text(request.params.get("cursor")):
+            raise InvalidParams("Invalid cursor: the gateway serves each list whole and issues none")
+        return {"tasks": [_describe(task) for task in session.tasks.values()]}
+    task = session.tasks.get(codec.text(request.params.get("taskId")) or "")
+    if task is None:
+        raise unknown_task()
+    request.record.served = task.flight.served
+    if request.method == "tasks/result":
+        return await _result(session, request, task)
+    if request.method == "tasks/cancel":
+        if task.flight.is_done:
+            raise InvalidParams("The task has ended already")
+        task.cancel()
+    return _describe(task)
+
+
+async def _result(session: Session, request: Request, task: HeldTask) -> dict[str, Any]:
+    """Waits for the end of the task, and brings the client its questions meanwhile."""
+    flight, asked = task.flight, set[str]()
+    while not flight.is_done:
+        for key, ask in flight.open_asks().items():
+            if key not in asked:
+                asked.add(key)
+                session.tell(ask, request.visit.outlet, {}, task.key)
+        await flight.changed()
+    return results.with_meta(flight.outcome().fields, names.RELATED_TASK, {"taskId": task.key})
+
+
+def _describe(task: HeldTask) -> dict[str, Any]:
+    described = task.describe(task.key, "ttl", "pollInterval")
+    if described["status"] == "completed" and results.is_tool_error(task.flight.outcome().fields):
+        described["status"] = "failed"
+    return described

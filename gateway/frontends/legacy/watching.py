@@ -1,0 +1,70 @@
+"""A session's change notifications, each kind from a `subscriptions/listen` call that is kept up for it."""
+
+import asyncio
+from collections.abc import Iterable
+
+from gateway.concurrency import Backoff
+from gateway.exchange import Call, Event, Notification, Sink
+from gateway.frontends.front import Front
+from gateway.frontends.legacy.session import Session
+from gateway.protocol import names, topics
+from gateway.protocol.errors import INVALID_PARAMS, LimitReached, RpcError
+from gateway.protocol.topics import Topic
+
+
+class Watch(Sink):
+    def __init__(self, front: Front, session: Session, wanted: Iterable[Topic]) -> None:
+        self._front = front
+        self._session = session
+        self._params = topics.to_params(wanted)
+        self.first_answer: asyncio.Future[frozenset[Topic] | RpcError] = asyncio.Future()
+        """What the route granted, or why it could not say."""
+        self.task = session.watches.spawn(self._keep_up())
+        self.task.add_done_callback(lambda _: self._answered(RpcError("The subscription was withdrawn")))
+
+    async def _keep_up(self) -> None:
+        backoff, session = Backoff(0.1, 30), self._session
+        while True:
+            try:
+                handler = self._front.route(session.route).handler
+                await handler.call(Call(names.LISTEN, self._params, session.caller, self))
+            except RpcError as error:
+                self._answered(error)
+            await asyncio.sleep(backoff.next())
+
+    def emit(self, event: Event) -> None:
+        if isinstance(event, Notification) and event.method == names.ACKNOWLEDGED:
+            self._answered(topics.from_params(event.params))
+        else:
+            self._session.emit(event)
+
+    def _answered(self, answer: frozenset[Topic] | RpcError) -> None:
+        if not self.first_answer.done():
+            self.first_answer.set_result(answer)
+
+
+def watch_resource(front: Front, session: Session, uri: str) -> Watch:
+    if len(session.subscriptions) >= front.limits.max_subscriptions:
+        raise LimitReached("Too many resource subscriptions (limits.max_subscriptions)", status=429)
+    watch = Watch(front, session, [topics.of_resource(uri)])
+    session.subscriptions[uri] = watch.task
+    return watch
+
+
+async def subscribe(front: Front, session: Session, uri: str) -> None:
+    if uri in session.subscriptions:
+        return
+    try:
+        answer = await watch_resource(front, session, uri).first_answer
+        if isinstance(answer, RpcError):
+            raise answer
+        if not answer:
+            raise RpcError("The server does not offer a subscription to this resource", code=INVALID_PARAMS)
+    except BaseException:
+        unsubscribe(session, uri)
+        raise
+
+
+def unsubscribe(session: Session, uri: str) -> None:
+    if watching := session.subscriptions.pop(uri, None):
+        watching.cancel()

@@ -1,0 +1,57 @@
+"""A client whose messages all share one channel each way: stdio, or HTTP+SSE."""
+
+import asyncio
+
+from gateway.concurrency import Tasks
+from gateway.frontends.dispatch import Dispatcher, refuse
+from gateway.frontends.front import NotFound
+from gateway.frontends.quota import Running
+from gateway.frontends.visit import Visit
+from gateway.protocol import codec, names
+from gateway.protocol.jsonrpc import Message
+
+
+class PipeStream(Running):
+    """Carries responses too, so unlike other streams it must stay open while calls drain."""
+
+
+class Pipe:
+    def __init__(self, dispatcher: Dispatcher, visit: Visit) -> None:
+        self.visit = visit
+        """How it was opened."""
+        self.stream: Running | None = None
+        self._dispatcher = dispatcher
+        self._tasks = Tasks()
+        self._requests: dict[asyncio.Task[None], codec.Raw] = {}
+
+    def receive(self, visit: Visit, parsed: Message | list[Message]) -> None:
+        task = self._tasks.spawn(self._reply(visit, parsed))
+        if isinstance(parsed, list):
+            return
+        if parsed.method and parsed.id:
+            self._requests[task] = parsed.id
+            task.add_done_callback(self._requests.pop)
+        elif parsed.method == names.CANCELLED:
+            # This stands for the disconnect by which a stateless client cancels over HTTP.
+            for running, id in self._requests.items():
+                if id == (parsed.params or {}).get("requestId"):
+                    running.cancel()
+
+    async def _reply(self, visit: Visit, parsed: Message | list[Message]) -> None:
+        try:
+            body = (await self._dispatcher.reply_to(visit, parsed)).body
+        except Exception as error:
+            expects_reply = isinstance(parsed, list) or (parsed.id and not parsed.result and not parsed.error)
+            body = refuse(error, visit.transport, visit.identity).body if expects_reply else None
+        if body:
+            await visit.outlet.drained()
+            visit.outlet.send(body)
+
+    async def close(self, grace: float = 0) -> None:
+        sessions = self._dispatcher.legacy.sessions
+        try:
+            await self._tasks.close(grace)
+        finally:
+            if session := sessions.get(self.visit.session_id or ""):
+                session.abort(NotFound("The session has ended"))
+                sessions.drop(session)

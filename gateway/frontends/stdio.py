@@ -1,0 +1,70 @@
+"""Serves one client on standard input and output."""
+
+import asyncio
+import concurrent.futures
+import os
+import sys
+import threading
+from collections.abc import Callable
+
+from gateway.exchange import ANONYMOUS
+from gateway.frontends.dispatch import Dispatcher, refuse
+from gateway.frontends.pipe import Pipe
+from gateway.frontends.visit import Outlet, Visit
+from gateway.protocol import codec, sse
+from gateway.protocol.errors import LimitReached, RpcError
+
+_LAST_REPLIES = 2.0
+"""Seconds for the requests under way when the input ends, as with `echo ... | eragate stdio URL`."""
+
+
+class _Stdout(Outlet):
+    """Written by a thread, since it may be a file, a terminal or a pipe."""
+
+    def __init__(self) -> None:
+        self._writer = concurrent.futures.ThreadPoolExecutor(1)
+        self._last: concurrent.futures.Future[None] | None = None
+
+    def send(self, message: bytes) -> None:
+        self._last = self._writer.submit(self._write, codec.one_line(message) + b"\n")
+
+    @staticmethod
+    def _write(line: bytes) -> None:
+        sys.stdout.buffer.write(line)
+        sys.stdout.buffer.flush()
+
+    async def drained(self) -> None:
+        if self._last:
+            await asyncio.wait([asyncio.wrap_future(self._last)])
+
+
+async def serve(dispatcher: Dispatcher) -> None:
+    """Returns when the input ends."""
+    front, outlet = dispatcher.front, _Stdout()
+    visit = Visit(front.route(""), ANONYMOUS, "stdio", outlet, session_id="stdio")
+    pipe, lines = Pipe(dispatcher, visit), sse.Lines(front.limits.max_request_size)
+    chunks: asyncio.Queue[bytes] = asyncio.Queue()
+    loop = asyncio.get_running_loop()
+    threading.Thread(target=_read, args=[lambda c: loop.call_soon_threadsafe(chunks.put_nowait, c)], daemon=True).start()
+    try:
+        while True:
+            chunk = await chunks.get()
+            for line in filter(bytes.strip, lines.feed(chunk or b"\n")):
+                try:
+                    pipe.receive(visit, dispatcher.parse(line))
+                except RpcError as error:
+                    outlet.send(refuse(error, visit.transport).body or b"")
+            if not chunk:
+                return
+    except sse.TooLarge:
+        too_large = LimitReached("A message is too large (limits.max_request_size)", status=413)
+        outlet.send(refuse(too_large, visit.transport).body or b"")
+    finally:
+        await pipe.close(_LAST_REPLIES)
+        await outlet.drained()
+
+
+def _read(deliver: Callable[[bytes], object]) -> None:
+    while chunk := os.read(sys.stdin.fileno(), 2**16):
+        deliver(chunk)
+    deliver(b"")
