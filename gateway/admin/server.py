@@ -24,5 +24,7 @@ class Admin:
         if request.path in PROBES:
             return self.probe(request.path)
         if request.path == "/metrics":
-            return web.Response(body=generate_latest(metrics.REGISTRY), headers={"Content-Type": CONTENT_TYPE_LATEST})
+            return web.Response(
+                body=generate_latest(metrics.REGISTRY), headers={"Content-Type": CONTENT_TYPE_LATEST}
+            )
         return web.Response(status=404, text="not found\n")

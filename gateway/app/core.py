@@ -88,7 +88,9 @@ class Core:
         front = self.front
         front.takes_new_work = False
         await self._housekeeping.close()
-        stopped = Stopping("The gateway stopped before the call ended (drain_timeout); its outcome is unknown")
+        stopped = Stopping(
+            "The gateway stopped before the call ended (drain_timeout); its outcome is unknown"
+        )
         for quota in (front.calls, front.parked, front.tasks, front.streams):
             quota.abort_all(stopped)
         await self.dispatcher.legacy.sessions.hand_over()

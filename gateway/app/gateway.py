@@ -86,7 +86,9 @@ class Gateway:
     def reload(self) -> None:
         try:
             settings, running = self._reread(), self.core.settings
-            if fixed := [name for name in Settings.NEED_RESTART if getattr(settings, name) != getattr(running, name)]:
+            if fixed := [
+                name for name in Settings.NEED_RESTART if getattr(settings, name) != getattr(running, name)
+            ]:
                 raise ConfigError(f"changing {', '.join(fixed)} takes a restart")
             self.core.configure(settings)
         except ConfigError as error:

@@ -1,4 +1,4 @@
-"""One backend with the stages that hold state about it. It outlives a reload that leaves its settings alone."""
+"""One backend with the stages that hold state about it. It outlives a reload that does not change it."""
 
 from collections.abc import Callable
 
@@ -36,7 +36,11 @@ class Upstream:
         self.cache = Cache(name, memory, self.backend)
         self._definitions = Definitions(self.cache, settings.startup_timeout)
         self.subscriptions = Subscriptions(self._definitions, limits, self.invalidate)
-        self._sticky = Sticky(name, self.subscriptions, node, settings.session_idle) if settings.sessions == "sticky" else None
+        self._sticky = (
+            Sticky(name, self.subscriptions, node, settings.session_idle)
+            if settings.sessions == "sticky"
+            else None
+        )
         self._first: Handler = self._sticky or self.subscriptions
 
     async def call(self, call: Call) -> Result:

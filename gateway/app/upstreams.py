@@ -54,7 +54,7 @@ class Upstreams:
             self._tasks.spawn(self._retire(upstream))
 
     async def _retire(self, upstream: Upstream) -> None:
-        """Its calls finish first; its listeners are told to listen anew, which takes them to its successor."""
+        """Its calls finish first. Its listeners are told to listen anew, and so find its successor."""
         while upstream.running:
             upstream.subscriptions.end_all()
             await asyncio.sleep(_RETIREMENT_POLL)

@@ -67,7 +67,7 @@ def _describe(revision: Revision, encoded_info: bytes, encoded_capabilities: byt
     if not isinstance(info, dict):
         raise InvalidParams("clientInfo must be an object")
     if not isinstance(capabilities, dict):
-        raise InvalidParams("The client's capabilities must be an object")
+        raise InvalidParams("clientCapabilities must be an object")
     name, version = str(info.get("name") or "unknown"), str(info.get("version") or "unknown")
     capabilities = {key: value for key, value in capabilities.items() if value is not None}
     # Each era has its own kind of tasks, and a claim to the other kind means nothing.

@@ -84,7 +84,9 @@ def refuse(error: Exception, transport: str, identity: Identity = ANONYMOUS) -> 
 
 
 def _reply_with(id: codec.Raw | None, error: RpcError) -> Reply:
-    return Reply(jsonrpc.error_response(id, error), error.status if id or error.status != 200 else 400, error.headers)
+    return Reply(
+        jsonrpc.error_response(id, error), error.status if id or error.status != 200 else 400, error.headers
+    )
 
 
 def _internal_error(bug: Exception) -> RpcError:

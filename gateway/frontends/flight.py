@@ -51,7 +51,9 @@ class Flight(Sink):
             self._asks[str(next(self._numbers))] = event
         else:
             known = self.update or event
-            self.update = TaskUpdate(event.message, event.ttl_ms or known.ttl_ms, event.poll_ms or known.poll_ms)
+            self.update = TaskUpdate(
+                event.message, event.ttl_ms or known.ttl_ms, event.poll_ms or known.poll_ms
+            )
         self._wake()
 
     async def drained(self) -> None:

@@ -28,7 +28,9 @@ def _now() -> str:
 class HeldTask:
     """Stays in `home`, under its `key`, until its time is up."""
 
-    def __init__(self, front: Front, home: dict[str, "HeldTask"], flight: Flight, ttl: float | None = None) -> None:
+    def __init__(
+        self, front: Front, home: dict[str, "HeldTask"], flight: Flight, ttl: float | None = None
+    ) -> None:
         self.flight = flight
         self.key = secrets.token_urlsafe(16)
         self._quota, self._home = front.tasks, home
@@ -43,7 +45,10 @@ class HeldTask:
         """The status, and a message about it."""
         flight = self.flight
         if not flight.is_done:
-            return "input_required" if flight.open_asks() else "working", flight.update and flight.update.message
+            return (
+                "input_required" if flight.open_asks() else "working",
+                flight.update.message if flight.update else None,
+            )
         try:
             flight.outcome()
         except RpcError as error:

@@ -34,7 +34,9 @@ class Quota:
             raise LimitReached(f"The gateway is at its limit of {total} (limits.{self._setting})")
         share = caller_share(total, getattr(self._limits, self._caller_setting), caller)
         if self._by_caller[caller] >= share:
-            raise LimitReached(f"This caller is at its limit of {share} (limits.{self._caller_setting})", status=429)
+            raise LimitReached(
+                f"This caller is at its limit of {share} (limits.{self._caller_setting})", status=429
+            )
         self._holders[holder] = caller
         self._by_caller[caller] += 1
 
@@ -82,7 +84,9 @@ class Running:
             self._expiry.cancel()
         if identity.expires_at is not None:
             expired = Denied("The token that opened this stream has expired", status=401)
-            self._expiry = self._task.get_loop().call_later(identity.expires_at - time.time(), self.abort, expired)
+            self._expiry = self._task.get_loop().call_later(
+                identity.expires_at - time.time(), self.abort, expired
+            )
 
     def abort(self, error: RpcError) -> None:
         if self._error is None:

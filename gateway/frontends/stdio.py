@@ -45,7 +45,9 @@ async def serve(dispatcher: Dispatcher) -> None:
     pipe, lines = Pipe(dispatcher, visit), sse.Lines(front.limits.max_request_size)
     chunks: asyncio.Queue[bytes] = asyncio.Queue()
     loop = asyncio.get_running_loop()
-    threading.Thread(target=_read, args=[lambda c: loop.call_soon_threadsafe(chunks.put_nowait, c)], daemon=True).start()
+    threading.Thread(
+        target=_read, args=[lambda c: loop.call_soon_threadsafe(chunks.put_nowait, c)], daemon=True
+    ).start()
     try:
         while True:
             chunk = await chunks.get()

@@ -1,4 +1,4 @@
-"""`sessions: sticky`: puts all of a caller's calls in one conversation, which one process of the fleet owns."""
+"""`sessions: sticky`: all of a caller's calls are one conversation, which one process of the fleet owns."""
 
 import contextlib
 import time

@@ -36,9 +36,13 @@ def encode_value(value: str) -> str:
     return f"=?base64?{base64.b64encode(value.encode(errors='surrogatepass')).decode()}?="
 
 
-def decode_value(header: str, value: str) -> str:
+def check_characters(header: str, value: str) -> None:
     if not _LEGAL.fullmatch(value):
         raise HeaderMismatch(f"Header mismatch: {header} holds characters that must be Base64-encoded")
+
+
+def decode_value(header: str, value: str) -> str:
+    check_characters(header, value)
     if not _is_wrapped(value):
         return value.strip()
     try:

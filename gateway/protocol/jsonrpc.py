@@ -111,7 +111,7 @@ def notification(method: str, params: dict[str, Any] | None = None) -> bytes:
     return codec.encode({**envelope, "params": params} if params else envelope)
 
 
-def response(id: Raw, result: dict[str, Any]) -> bytes:
+def response(id: Raw, result: dict[str, Any] | Raw) -> bytes:
     return codec.encode({"jsonrpc": "2.0", "id": id, "result": result})
 
 

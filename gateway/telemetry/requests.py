@@ -8,9 +8,9 @@ from typing import Any, Self
 
 from prometheus_client import Counter, Histogram
 
-from gateway.exchange import Identity, Served
+from gateway.exchange import Identity, Result, Served
 from gateway.exchange.caller import UNKNOWN_CLIENT
-from gateway.protocol import names
+from gateway.protocol import names, results
 from gateway.protocol.errors import RpcError
 from gateway.telemetry import log, metrics
 
@@ -48,6 +48,12 @@ class Record:
 
     def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
         self.finish(error)
+
+    def note(self, result: Result) -> None:
+        if result.kind == "input_required":
+            self.outcome = result.kind
+        elif results.is_tool_error(result.fields):
+            self.outcome = "tool_error"
 
     def finish(self, error: BaseException | None) -> None:
         if isinstance(error, RpcError):

@@ -46,7 +46,7 @@ class Lab(AsyncExitStack):
             backends = {"main": backends}
         backends = {name: b.backend() if isinstance(b, Server) else b for name, b in backends.items()}
         gateway = Gateway(self._tmp_path_factory.mktemp("gateway") / "gateway.yaml")
-        gateway.write_config({"backends": backends, **settings})
+        gateway.write_config({"backends": backends, "drain_timeout": "100ms", **settings})
         self._gateways.push_async_callback(gateway.stop)
         await gateway.start(flags, env)
         return gateway

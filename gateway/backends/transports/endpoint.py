@@ -13,9 +13,11 @@ import aiohttp
 from yarl import URL
 
 from gateway import __version__
+from gateway.backends.deadline import Deadline
 from gateway.backends.server import Server
 from gateway.config.backend import BackendTls
 from gateway.exchange import Caller
+from gateway.exchange.caller import GATEWAY_CALLER
 from gateway.protocol import codec, errors
 from gateway.protocol.errors import (
     BackendFailure,
@@ -81,9 +83,9 @@ class Endpoint:
             **{name.lower(): value for name, value in settings.headers.items()},
         }
         self._relays_credentials = "authorization" not in self._fixed and not self.url.user
-        self._forwarded = {name.lower() for name in settings.forward_headers} - self._fixed.keys()
+        self.forwarded_headers = {name.lower() for name in settings.forward_headers} - self._fixed.keys()
         if self._relays_credentials:
-            self._forwarded.add("authorization")
+            self.forwarded_headers.add("authorization")
         self._http: aiohttp.ClientSession | None = None
 
     def _client(self) -> aiohttp.ClientSession:
@@ -111,7 +113,7 @@ class Endpoint:
         """The response, of any status but a redirect. Headers are built from nothing, by allow-list."""
         headers = {**self._fixed, **headers}
         for name, value in caller.identity.headers.items():
-            if name in self._forwarded:
+            if name in self.forwarded_headers:
                 headers[name] = value
         target = url or self.url
         for _ in range(_MAX_REDIRECTS + 1):
@@ -209,6 +211,17 @@ class Endpoint:
         rejection = Rejected(f"{self.server} rejected the request with HTTP {status}{said}")
         rejection.backend_status = status
         return rejection
+
+    async def metadata(self, kind: str) -> bytes | None:
+        """The server's well-known document of this kind, if it has one."""
+        for path in dict.fromkeys((self.url.path.rstrip("/"), "")):
+            url = self.url.with_path(f"/.well-known/{kind}{path}")
+            with Deadline(self.server, "connect_timeout"):
+                response = await self.request("GET", GATEWAY_CALLER, {"accept": "application/json"}, url=url)
+            document = await read_start(response, _MAX_ERROR_BODY)
+            if response.status == 200:
+                return document
+        return None
 
     async def check(self) -> None:
         """Raises Unreachable unless something listens. It sends nothing, so no server can mind."""

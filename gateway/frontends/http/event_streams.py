@@ -5,9 +5,9 @@ import dataclasses
 import secrets
 
 from gateway.frontends.dispatch import Dispatcher
+from gateway.frontends.front import Stopping
 from gateway.frontends.http.outlet import HttpOutlet
 from gateway.frontends.legacy.sessions import NoSession
-from gateway.frontends.front import Stopping
 from gateway.frontends.pipe import Pipe, PipeStream
 from gateway.frontends.visit import ACCEPTED, Reply, Visit
 from gateway.protocol.errors import Denied
@@ -26,7 +26,9 @@ class EventStreams:
         front = self._dispatcher.front
         front.admit_new_work()
         id = front.node.sealer.seal(_PURPOSE, f"{secrets.token_hex(8)} {front.node.address}".encode())
-        pipe = Pipe(self._dispatcher, dataclasses.replace(visit, transport="sse", session_id=id, headers=None))
+        pipe = Pipe(
+            self._dispatcher, dataclasses.replace(visit, transport="sse", session_id=id, headers=None)
+        )
         try:
             with PipeStream(front.streams, visit.identity) as pipe.stream:
                 pipe.stream.end_with_token(visit.identity)

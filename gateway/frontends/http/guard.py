@@ -53,7 +53,11 @@ class Guard:
             raise Denied("The Origin header is not allowed (allowed_origins)")
         if origin not in self._origins:  # any local page may send, as a local client may; none may read
             return {}
-        return {"Access-Control-Allow-Origin": origin, "Access-Control-Expose-Headers": _EXPOSED, "Vary": "Origin"}
+        return {
+            "Access-Control-Allow-Origin": origin,
+            "Access-Control-Expose-Headers": _EXPOSED,
+            "Vary": "Origin",
+        }
 
 
 def preflight_headers(request: web.BaseRequest) -> dict[str, str]:

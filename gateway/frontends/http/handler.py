@@ -45,7 +45,9 @@ class HttpHandler:
                     return await self._serve_other_path(request, outlet)
                 identity = await self.gate.identify(request, route)
                 sent = request.headers
-                visit = Visit(route, identity, "http", outlet, sent.get(headers.SESSION), sent, outlet.headers)
+                visit = Visit(
+                    route, identity, "http", outlet, sent.get(headers.SESSION), sent, outlet.headers
+                )
                 answer = await self._serve_here_or_elsewhere(request, visit, outlet)
             except Exception as error:
                 answer = refuse(error, "http", identity)
@@ -100,7 +102,10 @@ class HttpHandler:
         self._front.admit_new_work()
         outlet.is_open = True  # whatever it says it accepts, a GET can be for nothing else
         # However it ends, the client's cue is the same: the stream closes, and it opens another.
-        with contextlib.suppress(StreamReplaced, Stopping, Denied), self._dispatcher.legacy.streaming(visit, session) as heard:
+        with (
+            contextlib.suppress(StreamReplaced, Stopping, Denied),
+            self._dispatcher.legacy.streaming(visit, session) as heard,
+        ):
             await asyncio.wait([heard], timeout=_WATCH_PATIENCE)
             outlet.write(sse.KEEP_ALIVE)
             await asyncio.Future()

@@ -9,7 +9,11 @@ from gateway.frontends.visit import Outlet, Reply
 from gateway.protocol import sse
 from gateway.telemetry import log
 
-_STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+_STREAM_HEADERS = {
+    "Content-Type": "text/event-stream",
+    "Cache-Control": "no-cache",
+    "X-Accel-Buffering": "no",
+}
 _SLICE = 256 * 1024
 """What a client must take within `write_timeout`."""
 
@@ -97,7 +101,9 @@ class HttpOutlet(Outlet):
         if body is None:
             return web.Response(status=reply.status, headers=headers)
         if len(body) <= _SLICE:
-            return web.Response(body=body, status=reply.status, headers=headers, content_type="application/json")
+            return web.Response(
+                body=body, status=reply.status, headers=headers, content_type="application/json"
+            )
         large = web.StreamResponse(status=reply.status, headers=headers)
         large.content_type, large.content_length = "application/json", len(body)
         await self._transmit(large, body)

@@ -31,7 +31,9 @@ class LegacyFrontend:
         if isinstance(error, Cancelled):
             return Reply(None)
         keeps_status = (
-            type(error) is BadRequest or isinstance(error, NotFound) or error.status in _STATUSES_THAT_CLIENTS_ACT_ON
+            type(error) is BadRequest
+            or isinstance(error, NotFound)
+            or error.status in _STATUSES_THAT_CLIENTS_ACT_ON
         )
         return Reply(jsonrpc.error_response(id, error), error.status if keeps_status else 200, error.headers)
 
@@ -65,7 +67,9 @@ class LegacyFrontend:
         session = self.sessions.begin(id, visit.route.name, visit.identity, client)
         visit.reply_headers[headers.SESSION] = id  # now, as a slow start has the headers sent early
         try:
-            discover = Call(names.DISCOVER, {}, session.caller, meta=request.meta, served=request.record.served)
+            discover = Call(
+                names.DISCOVER, {}, session.caller, meta=request.meta, served=request.record.served
+            )
             discovered = await visit.route.handler.call(discover)
             session.task_support = greeting.task_support(discovered) if client.revision.core_tasks else "none"
             if is_pipe:
@@ -103,18 +107,23 @@ class LegacyFrontend:
             return result.fields
         revision, by_call = session.client.revision, session.task_support == "by_call"
         return result.derived(
-            (revision, by_call), lambda: codec.raw(results.fit_tools(result.fields, revision, any_may_be_task=by_call))
+            (revision, by_call),
+            lambda: codec.raw(results.fit_tools(result.fields, revision, any_may_be_task=by_call)),
         )
 
     async def _run(self, request: Request, call: Call) -> Result:
         result = await run_to_completion(request.visit.route.handler, call, self._front.limits.max_rounds)
         revision = call.caller.client.revision
         if result.kind != "complete":
-            raise RpcError(f"A {revision.name} client cannot be sent a result of the type {result.kind!r:.50}")
+            raise RpcError(
+                f"A {revision.name} client cannot be sent a result of the type {result.kind!r:.50}"
+            )
         if call.method == names.CALL_TOOL:
             wrapped = call.served.tool.wrapped_output
             return Result(results.fit_tool_result(result.fields, revision, wrapped_output=wrapped))
-        return Result(results.fit_prompt(result.fields, revision)) if call.method == names.GET_PROMPT else result
+        return (
+            Result(results.fit_prompt(result.fields, revision)) if call.method == names.GET_PROMPT else result
+        )
 
     async def _change_subscription(self, request: Request, session: Session) -> None:
         uri = codec.text(request.params.get("uri"))

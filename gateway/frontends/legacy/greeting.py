@@ -10,7 +10,7 @@ from gateway.protocol.errors import InvalidParams
 from gateway.protocol.revisions import Revision
 from gateway.telemetry import metrics
 
-_TASKS = {"list": {}, "cancel": {}, "requests": {"tools": {"call": {}}}}
+_TASKS: dict[str, Any] = {"list": {}, "cancel": {}, "requests": {"tools": {"call": {}}}}
 
 
 def read_client(params: Fields) -> Client:
@@ -18,7 +18,9 @@ def read_client(params: Fields) -> Client:
     if asked is None:
         raise InvalidParams("initialize needs 'protocolVersion', a string")
     revision = revisions.LEGACY.get(asked, revisions.LATEST_LEGACY)
-    client = Client.describe(revision, bytes(params.get("clientInfo", b"{}")), bytes(params.get("capabilities", b"{}")))
+    client = Client.describe(
+        revision, bytes(params.get("clientInfo", b"{}")), bytes(params.get("capabilities", b"{}"))
+    )
     metrics.NEGOTIATIONS.labels("client", metrics.version_label(asked), revision.name).inc()
     return client
 

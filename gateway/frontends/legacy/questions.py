@@ -1,4 +1,4 @@
-"""Questions that were sent to clients as requests. Their ids name this process, so any other can pass an answer on."""
+"""Questions sent to clients as requests. An id names this process, so any other can pass its answer on."""
 
 import itertools
 from dataclasses import dataclass
@@ -25,7 +25,9 @@ class Question:
         if error := response.failure():
             ask.refuse(error)
         elif not ask.answer.done():
-            ask.answer.set_result(asks.restore_answer(ask.method, ask.params, response.result or {}, revision))
+            ask.answer.set_result(
+                asks.restore_answer(ask.method, ask.params, response.result or {}, revision)
+            )
 
 
 class Questions:

@@ -92,7 +92,9 @@ class Session(Sink):
             id, params = question
             message = jsonrpc.request(id, event.method, labelled(params))
             if not self.send(message, outlet if outlet and outlet.is_open else self._outlet_of_a_call()):
-                self._unsent = [(ask, m) for ask, m in [*self._unsent, (event, message)] if not ask.answer.done()]
+                self._unsent = [
+                    (ask, m) for ask, m in [*self._unsent, (event, message)] if not ask.answer.done()
+                ]
 
     def send(self, message: bytes, preferred: Outlet | None = None) -> bool:
         for outlet in (preferred, self.stream and self.stream[0], self._outlet_of_a_call()):
@@ -137,7 +139,9 @@ class CallSink(Sink):
 
     __slots__ = ("_meta", "_outlet", "_session", "_task_id")
 
-    def __init__(self, session: Session, outlet: Outlet | None, meta: Fields, task_id: str | None = None) -> None:
+    def __init__(
+        self, session: Session, outlet: Outlet | None, meta: Fields, task_id: str | None = None
+    ) -> None:
         self._session = session
         self._outlet = outlet
         self._meta = meta

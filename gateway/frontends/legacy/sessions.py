@@ -91,12 +91,17 @@ class Sessions:
             if stored is None:
                 raise NoSession
             record = msgspec.json.decode(stored, type=_Record)
-            if record.route != visit.route.name or not (record.caller == visit.identity.key or visit.identity.relayed):
+            if record.route != visit.route.name or not (
+                record.caller == visit.identity.key or visit.identity.relayed
+            ):
                 raise NoSession
             if record.owner:
                 node.owns(record.owner)
             record.owner = node.address
-            if await node.store.swap(_key(id), stored, codec.encode(record), self._ttl) and id not in self._live:
+            if (
+                await node.store.swap(_key(id), stored, codec.encode(record), self._ttl)
+                and id not in self._live
+            ):
                 self._revive(id, record, visit.identity)
         return self._live[id]
 
@@ -105,7 +110,11 @@ class Sessions:
         revision = revisions.LEGACY[record.revision]
         client = Client.describe(revision, bytes(record.client_info), bytes(record.capabilities))
         session = self.begin(id, record.route, identity, client)
-        session.log_level, session.task_support, session.is_initialized = record.log_level, record.task_support, True
+        session.log_level, session.task_support, session.is_initialized = (
+            record.log_level,
+            record.task_support,
+            True,
+        )
         self._saved_at[id] = time.monotonic()
         for uri in record.subscriptions:
             watch_resource(self._front, session, uri)

@@ -20,7 +20,11 @@ _START_PATIENCE = 1.0
 
 
 async def start(
-    front: Front, session: Session, call: Call, run: Callable[[Call], Coroutine[Any, Any, Result]], wish: codec.Raw
+    front: Front,
+    session: Session,
+    call: Call,
+    run: Callable[[Call], Coroutine[Any, Any, Result]],
+    wish: codec.Raw,
 ) -> dict[str, Any]:
     ttl_ms = codec.from_fields(codec.fields(wish) or {}).get("ttl")
     ttl = ttl_ms / 1000 if isinstance(ttl_ms, int) and 0 < ttl_ms < 2**53 else None

@@ -45,12 +45,16 @@ class ModernFrontend:
             if not ticket.backend:
                 return await self.parking.resume(request, call, ticket)
             theirs = {"requestState": codec.Raw(ticket.theirs)} if ticket.theirs else {}
-            call = call.but(params=codec.without(call.params, "requestState") | theirs, pinned_to=ticket.backend)
+            call = call.but(
+                params=codec.without(call.params, "requestState") | theirs, pinned_to=ticket.backend
+            )
         client = call.caller.client
-        return await (self.parking.start if client.can_be_asked or client.polls_tasks else self._run)(request, call)
+        return await (self.parking.start if client.can_be_asked or client.polls_tasks else self._run)(
+            request, call
+        )
 
     async def _run(self, request: Request, call: Call) -> Result:
-        """State that a backend keeps itself goes out sealed, so that it returns only to it, from this caller."""
+        """A backend's own state goes out sealed, so that it returns only to it, and from this caller."""
         result = await questions.call_screened(request.visit.route.handler, call)
         if result.kind == "task":
             return self._tasks.wrap(request, result)
@@ -68,7 +72,9 @@ class ModernFrontend:
         wanted = codec.fields(call.params.get("notifications")) or {}
         if "taskIds" in wanted:  # left out of the acknowledgement, which tells the client to poll
             require_extension(call)
-            call = call.but(params={**call.params, "notifications": codec.raw(codec.without(wanted, "taskIds"))})
+            call = call.but(
+                params={**call.params, "notifications": codec.raw(codec.without(wanted, "taskIds"))}
+            )
         try:
             with Running(self._front.streams, call.caller.identity) as stream:
                 stream.end_with_token(call.caller.identity)
@@ -81,6 +87,8 @@ class ModernFrontend:
         """The revision defines none over HTTP but an extension may, so they are passed on."""
         if request.method != names.CANCELLED:
             described = names.PROTOCOL_VERSION in request.meta
-            caller = reading.read_caller(request) if described else Caller(request.visit.identity, GATEWAY_CLIENT)
+            caller = (
+                reading.read_caller(request) if described else Caller(request.visit.identity, GATEWAY_CLIENT)
+            )
             with Running(self._front.calls, caller.identity):
                 await request.visit.route.handler.call(request.to_call(caller, NOBODY))

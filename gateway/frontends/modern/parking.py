@@ -58,16 +58,22 @@ class _Finished:
 
     def size(self) -> int:
         outcome = self.outcome
-        return 1024 + (outcome.size() if isinstance(outcome, Result) else len(codec.encode(outcome.to_json())))
+        return 1024 + (
+            outcome.size() if isinstance(outcome, Result) else len(codec.encode(outcome.to_json()))
+        )
 
 
 class Parking:
-    def __init__(self, front: Front, tasks: ModernTasks, run: Callable[[Request, Call], Coroutine[Any, Any, Result]]) -> None:
+    def __init__(
+        self, front: Front, tasks: ModernTasks, run: Callable[[Request, Call], Coroutine[Any, Any, Result]]
+    ) -> None:
         self._run = run
         self._front = front
         self._tasks = tasks
         self._parked: dict[str, _Parked] = {}
-        self._finished: TTLCache[str, _Finished] = TTLCache(_REPEAT_MEMORY, _REPEAT_WINDOW, getsizeof=_Finished.size)
+        self._finished: TTLCache[str, _Finished] = TTLCache(
+            _REPEAT_MEMORY, _REPEAT_WINDOW, getsizeof=_Finished.size
+        )
         """For a last retry that is repeated because its reply was lost."""
 
     async def start(self, request: Request, call: Call) -> Result:
@@ -109,9 +115,13 @@ class Parking:
         if ticket.answered is None:
             _count(call.served, "lost")
             raise CallLost("The call was lost with the gateway process that held it. It was not run again")
-        latest = questions.read_answers(request.params, {key: asked[0] for key, asked in ticket.asked.items()})
+        latest = questions.read_answers(
+            request.params, {key: asked[0] for key, asked in ticket.asked.items()}
+        )
         parked = self._launch(request, call.but(params=codec.without(call.params, *names.RETRY_PARAMS)))
-        parked.answered = ticket.answered + [(ticket.asked[key][1], codec.encode(a)) for key, a in latest.items()]
+        parked.answered = ticket.answered + [
+            (ticket.asked[key][1], codec.encode(a)) for key, a in latest.items()
+        ]
         parked.script = parked.answered[:]
         _count(call.served, "replayed")
         return await self._attend(request, call, parked)

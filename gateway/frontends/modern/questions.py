@@ -19,11 +19,13 @@ def input_requests(flight: Flight) -> dict[str, Any]:
 
 
 def read_answers(params: Fields, methods: Mapping[str, str]) -> dict[str, Fields]:
-    """The answers to the questions in `methods`. All are checked before any is used; extra ones are ignored."""
+    """The answers to the questions in `methods`, all checked before any is used. Extra ones are ignored."""
     given = codec.fields(params.get("inputResponses", codec.Raw(b"{}")))
     if given is None:
         raise InvalidParams("'inputResponses' must be an object")
-    return {key: asks.check_answer(method, key, given[key]) for key, method in methods.items() if key in given}
+    return {
+        key: asks.check_answer(method, key, given[key]) for key, method in methods.items() if key in given
+    }
 
 
 def deliver_answers(params: Fields, flight: Flight) -> list[tuple[Ask, Fields]]:

@@ -26,7 +26,9 @@ def read_caller(request: Request) -> Caller:
     if sent is not None:
         headers.check(sent, headers.VERSION, version)
     if revision is None or request.method == names.DISCOVER:
-        metrics.NEGOTIATIONS.labels("client", metrics.version_label(version), revision.name if revision else "none").inc()
+        metrics.NEGOTIATIONS.labels(
+            "client", metrics.version_label(version), revision.name if revision else "none"
+        ).inc()
     if revision is None:
         data = {"supported": SUPPORTED, "requested": version}
         raise BadRequest("Unsupported protocol version", code=UNSUPPORTED_VERSION, data=data)

@@ -31,7 +31,10 @@ class ModernTasks:
     def wrap(self, request: Request, created: Result) -> Result:
         """Binds a backend's own task to its caller and its backend."""
         ticket = TASK_IDS.blank(request)
-        ticket.backend, ticket.theirs = request.record.served.backend, bytes(created.fields.get("taskId", codec.NULL))
+        ticket.backend, ticket.theirs = (
+            request.record.served.backend,
+            bytes(created.fields.get("taskId", codec.NULL)),
+        )
         task_id = TASK_IDS.seal(self._front.node.sealer, ticket)
         return Result({**created.fields, "taskId": codec.raw(task_id)}, "task")
 
@@ -41,7 +44,9 @@ class ModernTasks:
         ticket = TASK_IDS.open(node.sealer, request)
         if ticket.backend:
             theirs = codec.Raw(ticket.theirs)
-            call = call.but(params={**call.params, "taskId": theirs}, name=codec.text(theirs), pinned_to=ticket.backend)
+            call = call.but(
+                params={**call.params, "taskId": theirs}, name=codec.text(theirs), pinned_to=ticket.backend
+            )
             result = await request.visit.route.handler.call(call)
             ours = {"taskId": request.params["taskId"]} if "taskId" in result.fields else {}
             return Result(result.fields | ours)

@@ -34,7 +34,10 @@ def response(request: Request, result: Result) -> bytes:
 def _members(method: str, result: Result) -> dict[str, Any]:
     members: dict[str, Any] = {"resultType": result.kind, **result.fields}
     if result.server_info:
-        members["_meta"] = {**(codec.fields(members.get("_meta")) or {}), names.SERVER_INFO: result.server_info}
+        members["_meta"] = {
+            **(codec.fields(members.get("_meta")) or {}),
+            names.SERVER_INFO: result.server_info,
+        }
     if method in names.CACHEABLE:
         members = codec.without(members, "ttlMs", "cacheScope")
     if method == names.DISCOVER:
@@ -49,7 +52,9 @@ def refusal(id: codec.Raw, error: RpcError) -> Reply:
     if type(error) is RpcError:
         code = errors.INVALID_PARAMS if error.code == errors.RESOURCE_NOT_FOUND else error.code
         if code in _CODES_OF_THE_SPECIFICATION and code not in _STATUS_OF_CODE:
-            code = errors.INTERNAL_ERROR  # a legacy server's own code, where only the specification may define
+            code = (
+                errors.INTERNAL_ERROR
+            )  # a legacy server's own code, where only the specification may define
         error = RpcError(error.message, code=code, data=error.data, status=_STATUS_OF_CODE.get(code))
     return Reply(jsonrpc.error_response(id, error), error.status, error.headers)
 
