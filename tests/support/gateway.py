@@ -101,6 +101,18 @@ class Gateway:
     def signal(self, number):
         self.process.send_signal(number)
 
+    async def reload(self, config=None):
+        """Sends SIGHUP, after writing `config` if there is one. Whether the gateway took the file."""
+        if config:
+            self.write_config(config)
+        start = len(self.logs)
+        self.signal(signal.SIGHUP)
+
+        def outcomes():
+            return [line["event"] for line in self.logs[start:] if line["event"].startswith("reload")]
+
+        return (await eventually(outcomes, "the gateway reloads"))[0] == "reloaded"
+
     async def kill(self):
         """A sudden death, which `stop` will not hold against the gateway."""
         self.killed = True
