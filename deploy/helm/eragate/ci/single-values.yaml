@@ -1,0 +1,7 @@
+config:
+  backends:
+    docs:
+      url: http://docs.example.com/mcp
+replicas: 1
+store:
+  enabled: false

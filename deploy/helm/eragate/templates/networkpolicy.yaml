@@ -1,0 +1,27 @@
+{{- if .Values.networkPolicy.enabled }}
+{{- $first := include "eragate.peerPort" . }}
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  {{- include "eragate.metadata" . | nindent 2 }}
+spec:
+  podSelector:
+    matchLabels:
+      {{- include "eragate.selector" . | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{port: http}]
+      from: {{ toJson .Values.networkPolicy.clients }}
+    - ports: [{port: admin}]
+      from: {{ toJson .Values.networkPolicy.monitors }}
+    {{- if .Values.store.enabled }}
+    - ports:
+        {{- range until (int (.Values.config.workers | default 1)) }}
+        - port: {{ add $first . }}
+        {{- end }}
+      from:
+        - podSelector:
+            matchLabels:
+              {{- include "eragate.selector" . | nindent 14 }}
+    {{- end }}
+{{- end }}
