@@ -107,7 +107,7 @@ def _mirrored(mirrors: Mirrors, arguments: Raw | None) -> Iterator[tuple[str, st
 def _spell(value: str | int | float) -> str:
     if isinstance(value, bool):
         return str(value).lower()
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+    return str(int(Decimal(str(value))) if isinstance(value, float) and value.is_integer() else value)
 
 
 def for_arguments(mirrors: Mirrors, arguments: Raw | None) -> dict[str, str]:

@@ -1,6 +1,5 @@
 """The JSON-RPC envelope. Ids and payloads pass through as the bytes that their sender wrote."""
 
-import json
 from typing import Any
 
 import msgspec
@@ -46,7 +45,7 @@ def _parse_unusual(data: bytes, forgiving: bool) -> Message | list[Message]:
         try:
             whole = msgspec.json.decode(source, type=Fields | list[Raw])
         except msgspec.DecodeError:
-            value = json.loads(source, parse_constant=(lambda _: None) if forgiving else _refuse_constant)
+            value = codec.load_unusual(source, (lambda _: None) if forgiving else _refuse_constant)
             if not isinstance(value, dict | list):
                 raise BadRequest("Invalid request: a JSON-RPC message is an object") from None
             whole = codec.to_fields(value) if isinstance(value, dict) else [codec.raw(v) for v in value]
