@@ -1,6 +1,7 @@
 """A port that serves HTTP, with aiohttp's defaults set right for a streaming proxy."""
 
 import asyncio
+import errno
 import ssl
 from collections.abc import Awaitable, Callable
 
@@ -36,7 +37,10 @@ class Listener:
             loop = asyncio.get_running_loop()
             self._socket = await loop.create_server(self._http, host, port, ssl=context, backlog=2048)
         except OSError as error:
-            raise ConfigError(f"{setting}: cannot listen on {host}:{port}: {error.strerror}") from None
+            reason = error.strerror
+            if error.errno == errno.EADDRINUSE:
+                reason = f"the port is in use; choose another with --{setting.replace('_', '-')}"
+            raise ConfigError(f"{setting}: cannot listen on {host}:{port}: {reason}") from None
         port = self._socket.sockets[0].getsockname()[1]
         self.url = str(URL.build(scheme="https" if tls else "http", host=host, port=port))
 
