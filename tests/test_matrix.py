@@ -66,7 +66,8 @@ async def test_any_client_uses_any_server(fleet, connect, revision, transport, b
     hanging.cancel()
     await eventually(lambda: any(request.params.get("name") == "hang" for request in server.ledger.cancelled))
 
-    if backend != "no-get-stream":
+    # Without session ids the scripted server has one GET stream for all, which the first client keeps.
+    if backend != "no-get-stream" and (backend, revision) != ("no-session-ids", MODERN):
         await client.listen(resourceSubscriptions=["test://note"])
         server.announce("notifications/resources/updated", uri="test://note")
         [updated] = await client.wait_notified("notifications/resources/updated")

@@ -20,6 +20,7 @@ async def end_calls_in_every_way(server, client):
         assert abandoned.result["resultType"] == "input_required"
     else:
         assert await client.delete() < 300
+    await client.close()  # an open connection is a task of the gateway
 
 
 @pytest.mark.parametrize(
@@ -37,7 +38,7 @@ async def test_result_error_timeout_disconnect_and_abandonment_leave_nothing(lab
         return await gateway.metric("eragate_asyncio_tasks"), len(gateway.children()), len(server.sessions)
 
     before = await at_rest()
-    await end_calls_in_every_way(server, client)
+    await end_calls_in_every_way(server, await lab.client(gateway.url))
     await end_calls_in_every_way(server, await lab.client(gateway.url, LEGACY[-1]))
     await gateway.wait_released()
 

@@ -88,8 +88,14 @@ async def test_error_32042_stays_an_error_for_a_client_that_knows_it(connect):
 
 @pytest.mark.parametrize("revision", LEGACY[:3])
 async def test_error_32042_tells_an_older_client_the_url(connect, revision):
-    reply = await (await connect("legacy", revision)).send("tools/call", {"name": "login"})
+    reply = await (await connect("legacy", revision, capabilities={})).send("tools/call", {"name": "login"})
     assert LOGIN_URL in reply.error.message
+
+
+async def test_error_32042_becomes_a_form_for_a_client_from_before_url_mode(connect):
+    client = await connect("legacy", "2025-06-18")
+    assert text_of(await client.call("login")) == "logged in"
+    assert LOGIN_URL in client.asks[0]["params"]["message"]
 
 
 @both_eras

@@ -124,7 +124,7 @@ class LegacyBackend:
             try:
                 if tasks.runs_as_task(session, call):
                     return await tasks.run_as_task(session, job, params)
-                return await session.request(job, call.method, params)
+                return await session.request(job, call.method, params, call.param_headers or NO_HEADERS)
             except RpcError as error:
                 if error.code != URL_ELICITATION_REQUIRED or call.caller.client.revision.url_required_error:
                     raise

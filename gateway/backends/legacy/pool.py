@@ -226,7 +226,9 @@ class Pool:
 
     def census(self) -> dict[str, int]:
         waiting = sum(not lent.done() for queue in self._waiting.values() for _, lent in queue)
-        return {"idle": len(self._idle), "busy": self._count.total - len(self._idle), "waiting": waiting}
+        idle, listening = len(self._idle), sum(bool(s.watchers and not s.users) for s in self._slots)
+        busy = self._count.total - idle - listening
+        return {"idle": idle, "listening": listening, "busy": busy, "waiting": waiting}
 
     async def close(self) -> None:
         for queue in self._waiting.values():

@@ -60,6 +60,7 @@ class ModernFrontend:
             return self._tasks.wrap(request, result)
         if result.kind != "input_required":
             return result
+        questions.check_capabilities(result, call.caller.client)
         ticket = STATES.blank(request)
         ticket.backend, ticket.theirs = call.served.backend, bytes(result.fields.get("requestState", b""))
         state = STATES.seal(self._front.node.sealer, ticket)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from gateway.exchange import Ask, Call, Event, Handler, Result, Sink
+from gateway.exchange import Ask, Call, Client, Event, Handler, Result, Sink
 from gateway.frontends.flight import Flight
 from gateway.protocol import asks, codec, results
 from gateway.protocol.codec import Fields
@@ -34,6 +34,16 @@ def deliver_answers(params: Fields, flight: Flight) -> list[tuple[Ask, Fields]]:
     for key, answer in answers.items():
         waiting[key].answer.set_result(answer)
     return [(waiting[key], answer) for key, answer in answers.items()]
+
+
+def check_capabilities(input_required: Result, client: Client) -> None:
+    """For the questions of a modern server, which does not always check."""
+    for encoded in (codec.fields(input_required.fields.get("inputRequests")) or {}).values():
+        question = codec.fields(encoded) or {}
+        method, params = codec.text(question.get("method")) or "", codec.fields(question.get("params")) or {}
+        refusal = asks.refusal(method, params, client.capabilities, client.revision)
+        if isinstance(refusal, MissingCapability):
+            raise refusal
 
 
 async def call_screened(handler: Handler, call: Call) -> Result:
