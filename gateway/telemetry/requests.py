@@ -12,7 +12,7 @@ from gateway.exchange import Identity, Result, Served
 from gateway.exchange.caller import UNKNOWN_CLIENT
 from gateway.protocol import names, results
 from gateway.protocol.errors import RpcError
-from gateway.telemetry import log, metrics
+from gateway.telemetry import log, metrics, usage
 
 _client_label = metrics.BoundedLabel(100)
 
@@ -31,7 +31,17 @@ def _series(
 class Record:
     """A context manager around the handling of a request. The frontend fills in what it learns."""
 
-    __slots__ = ("client", "identity", "method", "name", "outcome", "served", "started", "transport")
+    __slots__ = (
+        "client",
+        "identity",
+        "method",
+        "name",
+        "outcome",
+        "served",
+        "started",
+        "traceparent",
+        "transport",
+    )
 
     def __init__(self, method: str, transport: str, identity: Identity, backend: str) -> None:
         self.method = method
@@ -41,6 +51,7 @@ class Record:
         self.served = Served(backend)
         self.name: str | None = None
         self.outcome = "ok"
+        self.traceparent = ""
         self.started = time.perf_counter()
 
     def __enter__(self) -> Self:
@@ -74,6 +85,15 @@ class Record:
         )
         requests.inc()
         client_requests.inc()
+        usage.TALLY[
+            client.name,
+            client.version,
+            client.revision.name,
+            self.transport,
+            served.backend,
+            served.backend_version,
+            self.outcome,
+        ].value += 1
         if self.method != names.LISTEN:
             duration.observe(seconds)
         log.write("info", "request", self._line(seconds, error))
@@ -95,6 +115,8 @@ class Record:
         }
         if self.name and names.NAMED_BY[self.method] == "name":  # a URI or a task id may hold a secret
             line["name"] = self.name[:200]
+        if self.traceparent:
+            line["trace_id"] = self.traceparent.split("-")[1]
         if served.cache:
             line["cache"] = served.cache
         if isinstance(error, RpcError):

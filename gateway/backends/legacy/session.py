@@ -9,9 +9,11 @@ from typing import Any
 from gateway.backends.connection import Connection, Job, key_of
 from gateway.backends.server import Server
 from gateway.exchange import Ask, Caller, Notification, Sink, TaskUpdate
-from gateway.protocol import asks, codec, jsonrpc, names, results, revisions
+from gateway.exchange.caller import GATEWAY_CLIENT
+from gateway.protocol import asks, codec, deprecations, jsonrpc, names, results, revisions
 from gateway.protocol.codec import Fields
 from gateway.protocol.errors import LimitReached, MethodNotFound, RpcError, SessionRefused
+from gateway.telemetry import usage
 
 MAX_OPEN_ASKS = 100
 
@@ -67,6 +69,7 @@ class Session(Connection):
         elif (
             method == names.LIST_ROOTS and roots and not (sink and "roots" in self.caller.client.capabilities)
         ):
+            usage.note(deprecations.ROOTS, GATEWAY_CLIENT.name, GATEWAY_CLIENT.version, self.server.name)
             self._respond(message.id, {"roots": [{"uri": uri} for uri in roots]}, job)
         elif sink is None:
             self._respond(message.id, MethodNotFound(f"No client can be asked {method} outside a call"), job)
@@ -75,6 +78,7 @@ class Session(Connection):
         else:
             ask = Ask(method, results.without_meta(params, names.RELATED_TASK) if job else params)
             self._track(ask, message.id.copy(), job, origin)
+            usage.note_sent(method, job.call.caller if job else self.caller, self.server.name)
             sink.emit(ask)
 
     def _track(self, ask: Ask, id: codec.Raw, job: Job | None, origin: Job | None) -> None:
@@ -121,8 +125,10 @@ class Session(Connection):
                 if task_id and follower.task_id == task_id:
                     follower.call.sink.emit(TaskUpdate(codec.text(params.get("statusMessage"))))
         elif job := origin or self._likely_job(results.related_task(params)):
+            usage.note_sent(method, job.call.caller, self.server.name)
             job.call.sink.emit(notification)
         elif self._own_client:
+            usage.note_sent(method, self.caller, self.server.name)
             self._own_client.emit(notification)
 
     def job_ended(self, job: Job) -> None:

@@ -11,6 +11,7 @@ from gateway.backends.transports.stdio import Stdio
 from gateway.exchange import Caller, Notification
 from gateway.protocol import codec, headers, jsonrpc, names, results, revisions
 from gateway.protocol.errors import BackendFailure, RpcError
+from gateway.telemetry import usage
 
 VERSION = revisions.LATEST_MODERN.name
 _LATE_LOG_WINDOW = 5.0
@@ -30,7 +31,12 @@ class Channel(Connection):
     ) -> codec.Fields:
         own = method == job.call.method
         meta = {**(job.meta() if own else {}), **_introduction(job.call.caller, with_tasks)}
-        return await self.request(job, method, {**params, "_meta": meta}, self._headers(job, method))
+        reply = await self.request(job, method, {**params, "_meta": meta}, self._headers(job, method))
+        if "inputRequests" in reply:
+            for question in (codec.fields(reply["inputRequests"]) or {}).values():
+                asked = codec.text((codec.fields(question) or {}).get("method"))
+                usage.note_sent(asked, job.call.caller, self.server.name)
+        return reply
 
     async def notify(self, job: Job) -> None:
         call = job.call
@@ -75,6 +81,7 @@ class Channel(Connection):
         if job:
             if method == names.ACKNOWLEDGED:
                 job.lift()
+            usage.note_sent(method, job.call.caller, self.server.name)
             job.call.sink.emit(Notification(method, results.without_meta(params, names.SUBSCRIPTION_ID)))
 
     def _only_reader_of_logs(self) -> Job | None:

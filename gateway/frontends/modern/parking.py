@@ -5,6 +5,7 @@ import functools
 import math
 import secrets
 import time
+from collections import Counter
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
 from typing import Any
@@ -195,6 +196,9 @@ class Parking:
         self._front.parked.release(parked)
         if parked.expiry:
             parked.expiry.cancel()
+
+    def by_backend(self) -> Counter[str]:
+        return Counter(parked.flight.served.backend for parked in self._parked.values())
 
     def sweep(self) -> None:
         self._finished.expire()

@@ -13,6 +13,7 @@ class Ticket(msgspec.Struct, kw_only=True, omit_defaults=True):
     caller: str
     subject: str
     """A digest of the route and, for a `requestState`, of the request."""
+    traceparent: str = ""
 
     # For what the gateway holds:
     owner: str = ""
@@ -39,7 +40,8 @@ class Tickets:
         subject: list[object] = [request.visit.route.name]
         if self._parameter == "requestState":
             subject += request.method, codec.without(request.params, *names.RETRY_PARAMS)
-        return Ticket(version=1, caller=request.visit.identity.key, subject=codec.digest(subject))
+        caller, traceparent = request.visit.identity.key, request.record.traceparent
+        return Ticket(version=1, caller=caller, subject=codec.digest(subject), traceparent=traceparent)
 
     def seal(self, sealer: Sealer, ticket: Ticket) -> str:
         return sealer.seal(self._parameter, msgspec.msgpack.encode(ticket))
@@ -55,6 +57,13 @@ class Tickets:
         if ticket.subject != expected.subject:
             raise self.refusal("belongs to another request")
         return ticket
+
+    def traceparent(self, sealer: Sealer, request: Request) -> str:
+        """The span of the request that this one follows, if any."""
+        try:
+            return self.open(sealer, request).traceparent if self._parameter in request.params else ""
+        except InvalidParams:  # the frontend will refuse it
+            return ""
 
     def refusal(self, reason: str) -> InvalidParams:
         return InvalidParams(f"This '{self._parameter}' {reason}")
