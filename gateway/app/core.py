@@ -5,6 +5,7 @@ import contextlib
 from typing import Self
 
 from gateway.app.routes import build_routes
+from gateway.app.stages import Stages
 from gateway.app.upstreams import Upstreams
 from gateway.auth.relay import Relay
 from gateway.cluster import Node
@@ -15,6 +16,7 @@ from gateway.frontends.front import Front, Stopping
 from gateway.frontends.http.guard import Guard
 from gateway.frontends.http.handler import HttpHandler
 from gateway.frontends.pipe import PipeStream
+from gateway.pipeline.cache import Memory
 from gateway.telemetry import log, metrics
 
 _SWEEP_INTERVAL = 5.0
@@ -23,6 +25,7 @@ _DRAIN_POLL = 0.02
 
 class Core:
     upstreams: Upstreams
+    stages: Stages
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -37,6 +40,7 @@ class Core:
         front = self.front
         front.node = await Node.start(self.settings, self.http.handle)
         self.upstreams = upstreams = Upstreams(front.node, front.limits)
+        self.stages = Stages(front.node)
         try:
             self.configure(self.settings)
         except BaseException:
@@ -51,13 +55,17 @@ class Core:
 
     def configure(self, settings: Settings) -> None:
         """Builds everything first, so that a ConfigError leaves the running settings whole."""
-        planned = self.upstreams.plan(settings)
-        routes, guard, gate = build_routes(settings, planned), Guard(settings), Relay()
+        planned, memory = self.upstreams.plan(settings), self.upstreams.memory
+        if memory.maxsize != settings.limits.cache_size:
+            memory = Memory(settings.limits.cache_size)
+        handlers = self.stages.build(settings, planned, memory)
+        routes, guard, gate = build_routes(handlers, planned), Guard(settings), Relay()
 
         self.settings = settings
         for name in Limits.model_fields:
             setattr(self.front.limits, name, getattr(settings.limits, name))
         log.configure(settings.log.level, settings.log.format)
+        self.upstreams.memory = memory
         self.upstreams.switch_to(planned)
         self.front.routes, self.http.guard, self.http.gate = routes, guard, gate
 
@@ -96,5 +104,6 @@ class Core:
         await self.dispatcher.legacy.sessions.hand_over()
         await front.background.close(grace=1)
         await front.flights.close(grace=1)
+        await self.stages.close()
         await self.upstreams.close()
         await front.node.close()

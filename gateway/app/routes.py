@@ -1,28 +1,25 @@
-"""Builds what each URL leads to. Stages that a reload may change freely are put in here."""
+"""Builds what each URL leads to."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from gateway.app.upstream import Upstream
-from gateway.config import Settings
-from gateway.exchange import Call, Result
+from gateway.exchange import Handler
 from gateway.exchange.route import Route
-from gateway.protocol.errors import MethodNotFound
 
 
-class _ChooseOne:
-    async def call(self, call: Call) -> Result:
-        raise MethodNotFound("This gateway has several backends; use /mcp/<name>")
+def build_routes(handlers: Mapping[str, Handler], upstreams: Mapping[str, Upstream]) -> dict[str, Route]:
+    """`handlers` are by the name of their route."""
+    return {
+        name: _route_to(name, handler, [upstreams[name]] if name else upstreams.values())
+        for name, handler in handlers.items()
+    }
 
 
-def build_routes(settings: Settings, upstreams: Mapping[str, Upstream]) -> dict[str, Route]:
-    routes = {name: _route_to(name, upstream) for name, upstream in upstreams.items()}
-    if len(upstreams) == 1:
-        return {**routes, "": _route_to("", *upstreams.values())}
-    return {**routes, "": Route("", _ChooseOne())}
-
-
-def _route_to(name: str, upstream: Upstream) -> Route:
-    endpoint = upstream.backend.endpoint
-    if endpoint is None:
-        return Route(name, upstream, upstream.name)
-    return Route(name, upstream, upstream.name, tuple(sorted(endpoint.forwarded_headers)), endpoint.metadata)
+def _route_to(name: str, handler: Handler, upstreams: Collection[Upstream]) -> Route:
+    endpoints = [upstream.backend.endpoint for upstream in upstreams if upstream.backend.endpoint]
+    headers = {header for endpoint in endpoints for header in endpoint.forwarded_headers}
+    if len(upstreams) > 1:  # a token is meant for one server, and the others must not see it
+        return Route(name, handler, forwarded_headers=tuple(sorted(headers - {"authorization"})))
+    (upstream,) = upstreams
+    metadata = endpoints[0].metadata if endpoints else None
+    return Route(name, handler, upstream.name, tuple(sorted(headers)), metadata)

@@ -26,8 +26,8 @@ class Stages:
 
     def build(
         self, settings: Settings, upstreams: Mapping[str, Handler], memory: Memory
-    ) -> tuple[Handler, dict[str, Handler]]:
-        """The handlers of /mcp and of each /mcp/<name>."""
+    ) -> dict[str, Handler]:
+        """The handler of each route, by the route's name."""
         prefix_of = prefixes(settings.backends)
         namespace = Namespace(prefix_of.values())
         members = []
@@ -41,10 +41,11 @@ class Stages:
             if backend.sessions == "handles":
                 handler = Handles(name, backend, self._workspaces, handler)
             members.append(Member(name, prefix_of[name], handler, policy.forbids, namespace, memory))
-        whole = members[0].handler
+        handlers = {"": members[0].handler} | {member.name: member.handler for member in members}
         if any(prefix_of.values()):
-            whole = Merge(members, namespace, settings.limits.merge_timeout, memory, self._links, self._tasks)
-        return self._guarded(settings, whole), {m.name: self._guarded(settings, m.handler) for m in members}
+            deadline = settings.limits.merge_timeout
+            handlers[""] = Merge(members, namespace, deadline, memory, self._links, self._tasks)
+        return {name: self._guarded(settings, handler) for name, handler in handlers.items()}
 
     def _guarded(self, settings: Settings, handler: Handler) -> Handler:
         if settings.limits.rate:

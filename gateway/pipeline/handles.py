@@ -1,16 +1,13 @@
 """`sessions: handles`: a conversation that a stateless client names in an argument of each tool call."""
 
-import asyncio
 import secrets
 from collections import Counter
-from dataclasses import dataclass
 from typing import Any
-
-import msgspec
 
 from gateway.cluster import Node
 from gateway.config import BackendSettings
-from gateway.exchange import Call, Conversation, Handler, Result
+from gateway.exchange import Call, Handler, Result
+from gateway.pipeline.stay import Stay
 from gateway.pipeline.subjects import Subject, Unknown
 from gateway.protocol import codec, names, results
 from gateway.protocol.errors import BackendFailure, LimitReached
@@ -21,37 +18,28 @@ _ID_SIZE = 6
 """The seal keeps a handle from being guessed. It is short because a model has to copy it."""
 
 
-@dataclass(slots=True, eq=False)
-class Workspace:
-    conversation: Conversation
-    calls: int = 0
-    expiry: asyncio.TimerHandle | None = None
-
-
 class Workspaces:
     """Those that this process holds. They outlive a reload."""
 
     def __init__(self, node: Node) -> None:
         self._node = node
-        self._open: dict[bytes, Workspace] = {}
+        self._open: dict[bytes, Stay] = {}
         self.counts: Counter[str] = Counter()
 
-    def open(self, backend: str, caller: str) -> tuple[str, Workspace]:
+    def open(self, backend: str, caller: str, idle_time: float) -> tuple[str, Stay]:
         id = secrets.token_bytes(_ID_SIZE)
-        workspace = self._open[id] = Workspace(Conversation(pinned=True))
+        workspace = self._open[id] = Stay(idle_time, pinned=True)
         self.counts[backend] += 1
 
         def forget() -> None:
             del self._open[id]
             self.counts[backend] -= 1
-            if workspace.expiry:
-                workspace.expiry.cancel()
 
         workspace.conversation.on_end(self, forget)
         handle = self._node.sealer.seal(_purpose(backend, caller), _FORMAT + id + self._node.address.encode())
         return handle, workspace
 
-    def find(self, backend: str, caller: str, handle: str) -> Workspace | None:
+    def find(self, backend: str, caller: str, handle: str) -> Stay | None:
         """None for one that has ended, and for another caller's. Raises Elsewhere for another process's."""
         opened = self._node.sealer.open(_purpose(backend, caller), handle)
         if not opened or not opened.startswith(_FORMAT):
@@ -99,8 +87,8 @@ class Handles:
             workspace.conversation.end()
             return Result(codec.to_fields({"content": [results.text_block(f"The {self._noun} is closed.")]}))
         try:
-            return await self._within(
-                workspace, call.but(params={**call.params, "arguments": codec.raw(arguments)})
+            return await workspace.run(
+                self._next, call.but(params={**call.params, "arguments": codec.raw(arguments)})
             )
         except BackendFailure as failure:
             if not workspace.conversation.ended:
@@ -123,10 +111,10 @@ class Handles:
     async def _open(self, call: Call) -> Result:
         if self._workspaces.counts[self._backend] >= self._limit:
             return self._none_left(f"backends.{self._backend}.max_sessions is {self._limit}")
-        handle, workspace = self._workspaces.open(self._backend, call.caller.identity.key)
+        handle, workspace = self._workspaces.open(self._backend, call.caller.identity.key, self._idle)
         try:
             # Opens the session now, so that a server which cannot start fails this call and not the next.
-            listed = await self._within(workspace, Call(names.LIST_TOOLS, {}, call.caller, fresh=True))
+            listed = await workspace.run(self._next, Call(names.LIST_TOOLS, {}, call.caller, fresh=True))
             if not codec.items(listed.fields["tools"]):  # policy leaves this caller nothing to do in it
                 raise Unknown(Subject("tools", self._opener))
         except BaseException as error:
@@ -140,19 +128,6 @@ class Handles:
 
     def _none_left(self, cause: str) -> Result:
         return _tool_error(f"No more can be opened ({cause}). Close one with {self._closer}, or try later.")
-
-    async def _within(self, workspace: Workspace, call: Call) -> Result:
-        conversation = workspace.conversation
-        workspace.calls += 1
-        if workspace.expiry:
-            workspace.expiry.cancel()
-        try:
-            caller = msgspec.structs.replace(call.caller, conversation=conversation)
-            return await self._next.call(call.but(caller=caller))
-        finally:
-            workspace.calls -= 1
-            if not workspace.calls and not conversation.ended:
-                workspace.expiry = asyncio.get_running_loop().call_later(self._idle, conversation.end)
 
     def _list(self, listed: Result, in_conversation: bool) -> Result:
         """Private, since a client in a conversation is shown other tools than one that is not."""

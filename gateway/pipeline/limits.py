@@ -21,6 +21,11 @@ _EPOCH = 10.0
 _FREE = {names.DISCOVER, names.LISTEN, names.SET_LEVEL, *names.LISTS, *names.TASK_METHODS}
 
 
+def _is_notice(call: Call) -> bool:
+    """A `tools/call` without an id is none: a lenient server would run it."""
+    return call.is_notification and call.method.startswith("notifications/")
+
+
 class Counts:
     """What the limits have counted, which a reload must not forget."""
 
@@ -49,7 +54,7 @@ class RateLimit:
     async def call(self, call: Call) -> Result:
         # In a conversation, the gateway itself makes the retries and holds the subscription.
         on_behalf = call.caller.conversation and (call.pinned_to or call.method == names.LISTEN)
-        if call.is_notification or on_behalf:
+        if on_behalf or _is_notice(call):
             return await self._next.call(call)
         caller, (limit, period) = call.caller.identity.key, self._rate
         window, elapsed = divmod(time.time(), period)
@@ -88,7 +93,7 @@ class ConcurrencyLimit:
         self._next = inner
 
     async def call(self, call: Call) -> Result:
-        if call.is_notification or call.method in _FREE:
+        if call.method in _FREE or _is_notice(call):
             return await self._next.call(call)
         running = self._counts.running
         running[self._backend] += 1

@@ -18,7 +18,7 @@ class _Filter(NamedTuple):
 
 
 def _claim(identity: Identity, name: str) -> set[str]:
-    """The values of a claim as text. Dots lead into nested claims, unless the name is a claim as it stands."""
+    """The values of a claim as text. Dots lead into nested claims, unless a claim has the whole name."""
     value: object = identity.claims
     for step in [name] if name in identity.claims else name.split("."):
         value = value.get(step) if isinstance(value, dict) else None

@@ -49,7 +49,7 @@ def _members(method: str, result: Result) -> dict[str, Any]:
 
 
 def refusal(id: codec.Raw, error: RpcError) -> Reply:
-    if type(error) is RpcError:
+    if type(error) is RpcError or error.code == errors.RESOURCE_NOT_FOUND:
         code = errors.INVALID_PARAMS if error.code == errors.RESOURCE_NOT_FOUND else error.code
         if code in _CODES_OF_THE_SPECIFICATION and code not in _STATUS_OF_CODE:
             code = (

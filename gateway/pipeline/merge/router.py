@@ -41,10 +41,10 @@ class Merge:
         self._subscriptions: dict[str, set[Subscription]] = {}
 
     async def call(self, call: Call) -> Result:
-        if call.is_notification or call.method == names.SET_LEVEL:
-            return await self._tell_all(call)
         if subject := subject_of(call):
             result = await self._for_subject(call, subject)
+        elif call.is_notification or call.method == names.SET_LEVEL:
+            return await self._tell_all(call)
         elif call.pinned_to:
             result = await self._pinned(call).handler.call(call)
         else:

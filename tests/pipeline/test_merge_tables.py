@@ -1,0 +1,78 @@
+"""The parts of merging that need no server."""
+
+import random
+import re
+import time
+
+import pytest
+
+from gateway.app.stages import Stages
+from gateway.cluster import Node, Sealer
+from gateway.config import ConfigError, Settings, load
+from gateway.exchange import Call, Result
+from gateway.exchange.caller import GATEWAY_CALLER
+from gateway.pipeline.cache import Memory
+from gateway.pipeline.merge import Namespace
+from gateway.protocol import codec
+
+
+def test_every_name_is_fit_distinct_and_under_its_own_prefix():
+    generator, prefixes = random.Random(7), ["", "git_", "git_hub_", "p" * 41]
+    namespace, seen = Namespace(prefixes), {}
+    pieces = ["git_", "hub_", "a", "b", ".", " ", "é", "\ud83d", "-", "x" * 30]
+    for _ in range(5000):
+        prefix, name = (
+            generator.choice(prefixes),
+            "".join(generator.choices(pieces, k=generator.randint(1, 5))),
+        )
+        exposed = namespace.expose(prefix, name)
+        assert re.fullmatch(r"[A-Za-z0-9_-]{1,64}", exposed)
+        assert namespace.prefix_of(exposed) == prefix
+        assert seen.setdefault(exposed, (prefix, name)) == (prefix, name)
+
+
+@pytest.mark.parametrize(
+    ("settings", "complaint"),
+    [
+        ("prefix: a_}", "the prefixes of 'a' and 'b' collide"),
+        ("prefix: 'b.'}", "letters, digits"),
+        ("handles: {idle: 1m}}", "does nothing without 'sessions: handles'"),
+        ("tools: }", "needs 'allow' or 'deny'"),
+        ("}\nlimits: {rate: 100}", "a rate such as 100/s"),
+        ("}\nlimits: {rate: 5/0s}", "a rate such as 100/s"),
+        ("}\npolicy: [{backends: c, tools: {deny: x}}]", "no backend is named 'c'"),
+        ("}\npolicy: [{backends: a}]", "a rule needs"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused(tmp_path, settings, complaint):
+    path = tmp_path / "gateway.yaml"
+    path.write_text(f"backends:\n  a: {{command: a}}\n  b: {{command: b, {settings}\n")
+    with pytest.raises(ConfigError, match=re.escape(complaint)):
+        load(path)
+
+
+class Cached:
+    def __init__(self, seconds, public=True):
+        tools = codec.to_fields({"tools": [{"name": "get"}, {"name": "delete"}]})
+        self.result = Result(tools, fresh_until=time.monotonic() + seconds, public=public)
+
+    async def call(self, call):
+        return self.result
+
+
+async def test_a_cached_list_stays_one_object_through_every_stage():
+    """The frontends keep a result's encoding with the object."""
+    backends = {
+        "a": {"command": "a", "tools": {"deny": "delete"}},
+        "b": {"command": "b", "sessions": "handles"},
+    }
+    upstreams = {"a": Cached(60), "b": Cached(30)}
+    no_store = Node(Sealer(["secret"]), None)
+    merge = Stages(no_store).build(Settings(backends=backends), upstreams, Memory(2**20))[""]
+    listing = Call("tools/list", {}, GATEWAY_CALLER)
+    first = await merge.call(listing)
+    assert await merge.call(listing) is first
+    assert first.fresh_until == upstreams["b"].result.fresh_until
+
+    upstreams["a"].result = Cached(10).result
+    assert await merge.call(listing) is not first
