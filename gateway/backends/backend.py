@@ -4,7 +4,6 @@ import asyncio
 import fnmatch
 import time
 
-from gateway.backends.deadline import Deadline
 from gateway.backends.health import Health
 from gateway.backends.legacy.backend import LegacyBackend
 from gateway.backends.legacy.handshake import HandshakeFailed
@@ -96,8 +95,7 @@ class Backend:
 
     async def _check(self, caller: Caller) -> None:
         try:
-            with Deadline(self.server, "startup_timeout"):
-                await self._in_its_era(Call(names.DISCOVER, {}, caller))
+            await self._in_its_era(Call(names.DISCOVER, {}, caller))
         except TimedOut:
             self.modern.retire()  # its one process is stuck
             raise

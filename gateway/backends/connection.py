@@ -27,8 +27,9 @@ class Job(Deadline):
 
     __slots__ = ("call", "connection", "number", "task_id", "unsettled")
 
-    def __init__(self, connection: "Connection", call: Call, setting: str = "timeout") -> None:
-        super().__init__(connection.server, setting)
+    def __init__(self, connection: "Connection", call: Call, setting: str | None = None) -> None:
+        usual = "startup_timeout" if call.method == names.DISCOVER else "timeout"
+        super().__init__(connection.server, setting or usual)
         self.connection = connection
         self.call = call
         self.number = next(connection.numbers)

@@ -16,6 +16,7 @@ from gateway.exchange.caller import GATEWAY_CALLER
 from gateway.protocol import codec, errors, headers, names, topics
 from gateway.protocol.codec import Fields
 from gateway.protocol.errors import (
+    BackendFailure,
     CredentialsRefused,
     Denied,
     LimitReached,
@@ -39,6 +40,7 @@ class ModernBackend:
         self._endpoint = endpoint
         self._channel: Channel | None = None
         self._opening: Shared[Channel] = Shared()
+        self._starting: Shared[None] = Shared()
         self._background = Tasks()
 
     async def _open(self) -> Channel:
@@ -58,6 +60,18 @@ class ModernBackend:
             return self._channel
         return await self._opening.run(None, self._open)
 
+    async def _await_start(self, channel: Channel) -> None:
+        """Without a probe's answer, a process that cannot start would look like a call that was cut short."""
+        try:
+            with Job(channel, Call(names.DISCOVER, {}, GATEWAY_CALLER)) as job:
+                await channel.exchange(job, names.DISCOVER, {}, with_tasks=False)
+        except BackendFailure as error:
+            channel.on_end()
+            raise Unreachable(f"{self._server} failed to start: {self._server.reason(error)}") from None
+        except RpcError:
+            pass
+        channel.proven = True
+
     async def probe(self, caller: Caller, patience: str) -> bool:
         """Whether the server is clearly modern. Raises for what says nothing of its era, such as a 401."""
         if not self._endpoint:
@@ -73,6 +87,8 @@ class ModernBackend:
         if call.method in _MEANINGLESS_HERE:
             return Result({})
         channel = await self._connected()
+        if not self._endpoint and not channel.proven:
+            await self._starting.run(channel, lambda: self._await_start(channel))
         with Job(channel, call) as job:
             if call.method in names.LISTS:
                 result = await whole_list(

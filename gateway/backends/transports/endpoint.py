@@ -63,7 +63,10 @@ def _probing_socket(address: aiohttp.AddrInfoType) -> socket.socket:
     return opened
 
 
-def tls_context(settings: BackendTls) -> ssl.SSLContext:
+def tls_context(settings: BackendTls | None) -> ssl.SSLContext | bool:
+    """True stands for the system's authorities."""
+    if settings is None:
+        return True
     context = ssl.create_default_context(cafile=settings.ca)
     if settings.cert:
         context.load_cert_chain(settings.cert, settings.key)
@@ -76,7 +79,8 @@ class Endpoint:
         assert settings.url
         self.server = server
         self.url = URL(settings.url)
-        self._tls = tls_context(settings.tls) if settings.tls else True
+        self.tls = tls_context(settings.tls)
+        """A reload replaces it, for the sake of renewed files."""
         self._fixed = {
             "user-agent": f"eragate/{__version__}",
             "accept-encoding": "identity",
@@ -86,6 +90,7 @@ class Endpoint:
         self.forwarded_headers = {name.lower() for name in settings.forward_headers} - self._fixed.keys()
         if self._relays_credentials:
             self.forwarded_headers.add("authorization")
+        self._has_answered = False
         self._http: aiohttp.ClientSession | None = None
 
     def _client(self) -> aiohttp.ClientSession:
@@ -94,7 +99,7 @@ class Endpoint:
             self._http = aiohttp.ClientSession(
                 # The limits on calls and streams bound the connections; a queue here would only hide them.
                 connector=aiohttp.TCPConnector(
-                    limit=0, keepalive_timeout=_KEEP_ALIVE, ssl=self._tls, socket_factory=_probing_socket
+                    limit=0, keepalive_timeout=_KEEP_ALIVE, socket_factory=_probing_socket
                 ),
                 cookie_jar=aiohttp.DummyCookieJar(),
                 timeout=aiohttp.ClientTimeout(total=None, connect=self.server.settings.connect_timeout),
@@ -119,12 +124,13 @@ class Endpoint:
         for _ in range(_MAX_REDIRECTS + 1):
             try:
                 response = await self._client().request(
-                    method, target, headers=headers, data=body, allow_redirects=False
+                    method, target, headers=headers, data=body, allow_redirects=False, ssl=self.tls
                 )
             except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
                 raise self._unreachable(error) from None
             except aiohttp.ClientError:
-                raise self.server.interrupted("dropped the connection") from None
+                raise self._dropped() from None
+            self._has_answered = True
             if not 300 <= response.status < 400:
                 # Any other redirect may be meant for this one caller or request.
                 if target is not self.url and str(target).rstrip("/") == str(self.url).rstrip("/"):
@@ -134,11 +140,18 @@ class Endpoint:
             target = self._redirected(target, response)
         raise Unreachable(f"{self.server} redirects in a loop")
 
+    def _dropped(self) -> Interrupted:
+        # TLS 1.3 refuses a client's certificate only after the handshake, and often without a word.
+        may_want_certificate = self.url.scheme == "https" and not self._has_answered
+        hint = f" (it may want a certificate, backends.{self.server.name}.tls.cert)"
+        return self.server.interrupted(f"dropped the connection{hint if may_want_certificate else ''}")
+
     def _unreachable(self, error: OSError) -> NoConnection:
         if isinstance(error, TimeoutError):
             reason = f"no connection within backends.{self.server.name}.connect_timeout"
         elif isinstance(error, aiohttp.ClientSSLError):
-            reason = f"the TLS handshake failed (see backends.{self.server.name}.tls)"
+            cause = getattr(error.__cause__, "verify_message", None) or getattr(error.__cause__, "reason", "")
+            reason = f"the TLS handshake failed: {cause} (backends.{self.server.name}.tls)"
         elif isinstance(error, aiohttp.ClientConnectorDNSError | socket.gaierror):
             reason = "its host name does not resolve"
         else:

@@ -1,5 +1,6 @@
 """Questions sent to clients as requests. An id names this process, so any other can pass its answer on."""
 
+import asyncio
 import itertools
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -8,6 +9,7 @@ from gateway.exchange import Ask
 from gateway.frontends.front import Front
 from gateway.protocol import asks, codec, jsonrpc, names
 from gateway.protocol.codec import Fields
+from gateway.protocol.errors import RpcError
 
 if TYPE_CHECKING:
     from gateway.frontends.legacy.session import Session
@@ -19,6 +21,7 @@ _PURPOSE = "question/1"
 class Question:
     session: "Session"
     ask: Ask
+    expiry: asyncio.TimerHandle
 
     def settle(self, response: jsonrpc.Message) -> None:
         ask, revision = self.ask, self.session.client.revision
@@ -43,14 +46,22 @@ class Questions:
             ask.refuse(refusal)
             return None
         id = node.sealer.seal(_PURPOSE, f"{next(self._numbers)} {node.address}".encode())
-        self._open[id] = Question(session, ask)
+        expiry = asyncio.get_running_loop().call_later(self._front.limits.input_timeout, self._expire, id)
+        self._open[id] = Question(session, ask, expiry)
         ask.answer.add_done_callback(lambda _: self._closed(id))
         return id, asks.fit_question(ask.method, ask.params, client.revision)
 
+    def _expire(self, id: str) -> None:
+        self._withdraw(id)
+        self._open[id].ask.refuse(RpcError("The client did not answer in time (limits.input_timeout)"))
+
     def _closed(self, id: str) -> None:
-        question = self._open.pop(id)
-        if question.ask.answer.cancelled():
-            question.session.send(jsonrpc.notification(names.CANCELLED, {"requestId": id}))
+        if self._open[id].ask.answer.cancelled():
+            self._withdraw(id)
+        self._open.pop(id).expiry.cancel()
+
+    def _withdraw(self, id: str) -> None:
+        self._open[id].session.send(jsonrpc.notification(names.CANCELLED, {"requestId": id}))
 
     def find(self, encoded_id: codec.Raw) -> Question | None:
         """Raises Elsewhere if another process asked."""
