@@ -9,7 +9,8 @@ from gateway.backends.legacy.backend import LegacyBackend
 from gateway.backends.legacy.handshake import HandshakeFailed
 from gateway.backends.modern.backend import ModernBackend
 from gateway.backends.server import Server
-from gateway.backends.transports.endpoint import Endpoint, NoConnection
+from gateway.backends.transports.endpoint import Endpoint
+from gateway.backends.transports.failures import NoConnection
 from gateway.concurrency import Backoff, Shared, Tasks
 from gateway.exchange import Call, Caller, Result
 from gateway.exchange.caller import GATEWAY_CALLER

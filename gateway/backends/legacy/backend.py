@@ -12,7 +12,8 @@ from gateway.backends.legacy.session import Session
 from gateway.backends.legacy.slots import Use
 from gateway.backends.paging import whole_list
 from gateway.backends.server import Server
-from gateway.backends.transports.endpoint import Endpoint, SessionLost
+from gateway.backends.transports.endpoint import Endpoint
+from gateway.backends.transports.failures import SessionLost
 from gateway.exchange import Call, Result
 from gateway.exchange.rounds import ask_all, too_many_rounds
 from gateway.protocol import asks, codec, jsonrpc, names

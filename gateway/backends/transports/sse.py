@@ -7,7 +7,8 @@ import aiohttp
 from yarl import URL
 
 from gateway.backends.transports import Pending, Receiver, Transport
-from gateway.backends.transports.endpoint import Endpoint, read_start
+from gateway.backends.transports.endpoint import Endpoint
+from gateway.backends.transports.failures import read_start
 from gateway.backends.transports.http import POST_HEADERS
 from gateway.concurrency import Tasks
 from gateway.exchange import Caller
@@ -81,7 +82,7 @@ class HttpSse(Transport):
         if response.status >= 300:
             request_id = pending.id if pending else b""
             raise await self._endpoint.failure(response, caller, request_id=request_id, in_session=True)
-        await read_start(response, 1024)
+        await read_start(response)
 
     async def close(self) -> None:
         await self._tasks.close()
