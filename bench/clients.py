@@ -56,8 +56,8 @@ class Client:
         text = f"hello {next(_numbers)}"
         expect("echo", (await self._call("echo", text))["content"], backend.text_result(text)["content"])
 
-    async def large(self) -> None:
-        expect("large", (await self._call("large", ""))["content"][0].get("data"), backend.image())
+    async def large(self, size: int = backend.LARGE) -> None:
+        expect("large", (await self._call("large", ""))["content"][0].get("data"), backend.image(size))
 
     async def list_tools(self, count: int = backend.TOOLS) -> None:
         listed = (await self._request("tools/list", {}))["tools"]

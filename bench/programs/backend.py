@@ -4,7 +4,7 @@
     /modern   2026-07-28; replies are JSON
     /jwks     the given key set
 
-`?tools=N` sets the length of the tool list.
+`?tools=N` sets the length of the tool list, and `?large=N` the size of the large result.
 """
 
 import asyncio
@@ -14,6 +14,7 @@ import functools
 import itertools
 import random
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import uvloop
@@ -31,8 +32,8 @@ _STREAM = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
 
 
 @functools.cache
-def image() -> str:
-    return base64.b64encode(random.Random(0).randbytes(LARGE * 3 // 4)).decode()
+def image(size: int) -> str:
+    return base64.b64encode(random.Random(0).randbytes(size * 3 // 4)).decode()
 
 
 @functools.cache
@@ -45,15 +46,16 @@ def text_result(text: str) -> Json:
     return {"content": [{"type": "text", "text": text}]}
 
 
-def respond(request: Json, modern: bool = False, tool_count: int = TOOLS) -> Json:
+def respond(request: Json, modern: bool = False, query: Mapping[str, str] = {}) -> Json:
     cache_hints = {"ttlMs": 60_000, "cacheScope": "private"} if modern else {}
     match request["method"], request.get("params"):
         case "tools/call", {"name": "echo", "arguments": {"text": text}}:
             result = text_result(text)
         case "tools/call", {"name": "large"}:
-            result = {"content": [{"type": "image", "mimeType": "image/png", "data": image()}]}
+            data = image(int(query.get("large", LARGE)))
+            result = {"content": [{"type": "image", "mimeType": "image/png", "data": data}]}
         case "tools/list", _:
-            result = {"tools": tools(tool_count), **cache_hints}
+            result = {"tools": tools(int(query.get("tools", TOOLS))), **cache_hints}
         case "server/discover", _ if modern:
             result = {"supportedVersions": ["2026-07-28"], "capabilities": {"tools": {}}, **cache_hints}
         case "initialize", _ if not modern:
@@ -79,10 +81,9 @@ class HttpServer:
         self._answers: dict[int, asyncio.Future[Json]] = {}
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        tool_count = int(request.query.get("tools", TOOLS))
         match request.path, request.method:
             case "/legacy", "POST":
-                return await self._legacy(request, decode(await request.read()), tool_count)
+                return await self._legacy(request, decode(await request.read()))
             case "/legacy", "GET":
                 stream = web.StreamResponse(headers=_STREAM)
                 await stream.prepare(request)
@@ -91,13 +92,13 @@ class HttpServer:
                 self._sessions.discard(request.headers["Mcp-Session-Id"])
                 return web.Response()
             case "/modern", "POST":
-                reply = respond(decode(await request.read()), True, tool_count)
+                reply = respond(decode(await request.read()), True, request.query)
                 return web.Response(body=encode(reply), content_type="application/json")
             case "/jwks", "GET":
                 return web.Response(text=self._jwks, content_type="application/json")
         return web.Response(status=404)
 
-    async def _legacy(self, request: web.BaseRequest, message: Json, tool_count: int) -> web.StreamResponse:
+    async def _legacy(self, request: web.BaseRequest, message: Json) -> web.StreamResponse:
         session, method = request.headers.get("Mcp-Session-Id", ""), message.get("method")
         if method == "initialize":
             self._sessions.add(session := f"{next(self._numbers):032x}")
@@ -109,7 +110,7 @@ class HttpServer:
             return web.Response(status=202)
         if method == "tools/call" and message["params"]["name"] == "ask":
             return await self._ask(request, message)
-        body = event(respond(message, False, tool_count))
+        body = event(respond(message, False, request.query))
         return web.Response(body=body, headers={**_STREAM, "Mcp-Session-Id": session})
 
     async def _ask(self, request: web.BaseRequest, call: Json) -> web.StreamResponse:

@@ -23,7 +23,7 @@ LOG = Path("results/soak.log")
 LANES = 16
 WARM_UP = 0.2
 MAX_GROWTH = 0.10
-CALLS_BETWEEN_FAULTS = 500
+CALLS_BETWEEN_FAULTS = 200
 AFTERMATH = 2
 """Seconds after a fault in which its backend's calls may still fail."""
 BACKENDS = {
@@ -64,6 +64,7 @@ class Soak:
                     await asyncio.sleep(0.02)
                 self.peak_memory = max(self.peak_memory, self.process.memory_info().rss)
                 await self._fault(self.random.choice(list(self.fleet)))
+                self.random.choice(list(self.fleet.values())).announce("notifications/tools/list_changed")
                 self._forget_history()
         say(f"{until:,} calls sent")
 

@@ -58,6 +58,10 @@ class Watchful:
             self.answered.add(message["id"])
         super()._receive(message, request)
 
+    def _cancels_by_message(self):
+        """Half of the clients that hang up do not say so."""
+        return super()._cancels_by_message() and int(self.name.partition("/")[2]) % 2
+
     async def answer(self, method, params):
         tag = params["messages"][0]["content"]["text"]
         self.books.require(tag.startswith(f"{self.name}/"), "crossed", (self.name, tag))
@@ -93,6 +97,10 @@ class Traffic:
         try:
             if revision != MODERN and not await self._succeeds(backend, name, client.initialize()):
                 return
+            if revision == MODERN and pick([True, False]):
+                wanted = {"notifications": {"toolsListChanged": True}}
+                client.start(client.post(client.message("subscriptions/listen", wanted)))
+            await self._succeeds(backend, name, client.tool_names())
             numbers = itertools.count(1)
             for _ in range(self.random.randrange(1, 100)):
                 together = min(pick([1, 1, 3]), until - self.sent)
