@@ -3,5 +3,6 @@
 from uvloop import run
 
 from gateway.app.gateway import Gateway
+from gateway.app.supervisor import Supervisor
 
-__all__ = ["Gateway", "run"]
+__all__ = ["Gateway", "Supervisor", "run"]

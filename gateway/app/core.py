@@ -2,17 +2,20 @@
 
 import asyncio
 import contextlib
+import time
+from collections.abc import Callable
 from typing import Self
 
 from gateway.app.routes import build_routes
 from gateway.app.stages import Stages
 from gateway.app.upstreams import Upstreams
 from gateway.auth.relay import Relay
-from gateway.cluster import Node
+from gateway.cluster import Node, Seat
 from gateway.concurrency import Tasks
 from gateway.config import Limits, Settings
 from gateway.frontends.dispatch import Dispatcher
 from gateway.frontends.front import Front, Stopping
+from gateway.frontends.http.forwarding import ForwardedCall
 from gateway.frontends.http.guard import Guard
 from gateway.frontends.http.handler import HttpHandler
 from gateway.frontends.pipe import PipeStream
@@ -21,13 +24,16 @@ from gateway.telemetry import log, metrics
 
 _SWEEP_INTERVAL = 5.0
 _DRAIN_POLL = 0.02
+_LINGER = 2.0
+"""How long an idle replica waits for a request on an open connection, or for the last poll of a task."""
 
 
 class Core:
     upstreams: Upstreams
     stages: Stages
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, seat: Seat | None = None) -> None:
+        self._seat = seat
         self.settings = settings
         # One object for life, which a reload updates, so that every part sees the new limits.
         self.front = Front(settings.limits.model_copy())
@@ -38,7 +44,8 @@ class Core:
     async def __aenter__(self) -> Self:
         log.configure(self.settings.log.level, self.settings.log.format)
         front = self.front
-        front.node = await Node.start(self.settings, self.http.handle)
+        front.node = await Node.start(self.settings, self.http.handle, self._seat)
+        front.node.store.subscribe(self.dispatcher.legacy.sessions.heard)
         self.upstreams = upstreams = Upstreams(front.node, front.limits)
         self.stages = Stages(front.node)
         try:
@@ -47,6 +54,7 @@ class Core:
             await front.node.close()
             raise
         metrics.HELD.source = lambda: (((quota.kind,), len(quota)) for quota in front.quotas)
+        metrics.STORE_UP.source = lambda: [((), front.node.store.up)]
         metrics.CACHE_SIZE.source = lambda: [((), upstreams.memory.currsize)]
         metrics.BACKEND_SESSIONS.source = upstreams.sessions
         metrics.BACKEND_UP.source = upstreams.health
@@ -76,19 +84,27 @@ class Core:
             await self.upstreams.sweep()
             await self.dispatcher.legacy.sessions.sweep()
 
-    async def drain(self) -> None:
-        """Ends the streams that clients can open again elsewhere, and waits for the calls."""
-        front = self.front
-        if self.settings.store:
-            await self.dispatcher.legacy.sessions.hand_over()
-        else:
-            front.takes_new_work = False
+    async def drain(self, has_connections: Callable[[], bool] = lambda: False) -> None:
+        """Ends the streams that clients can open again elsewhere, and waits for the calls.
+
+        In a fleet it refuses nothing, and lets go of its sessions so that their requests stop coming.
+        """
+        front, in_fleet, last_busy = self.front, bool(self.settings.store), time.monotonic()
+        front.takes_new_work, front.keeps_connections = in_fleet, False
+        stopping = Stopping("The gateway is stopping")
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self.settings.drain_timeout):
                 while True:
-                    front.streams.abort_all(Stopping("The gateway is stopping"), but=PipeStream)
+                    if in_fleet and front.node.store.up:
+                        await self.dispatcher.legacy.sessions.hand_over(with_tasks=False)
+                        await self.upstreams.stays.sweep(everyone=True)
+                    front.streams.abort_all(stopping, but=PipeStream)
+                    front.forwards.abort_all(stopping, but=ForwardedCall)
                     await asyncio.sleep(_DRAIN_POLL)
-                    if not front.is_busy:
+                    expects_more = in_fleet and (has_connections() or front.tasks)
+                    if front.is_busy:
+                        last_busy = time.monotonic()
+                    elif not expects_more or time.monotonic() - last_busy > _LINGER:
                         return
         log.warning("drain_timeout", calls=len(front.calls), parked=len(front.parked))
 
@@ -99,7 +115,7 @@ class Core:
         stopped = Stopping(
             "The gateway stopped before the call ended (drain_timeout); its outcome is unknown"
         )
-        for quota in (front.calls, front.parked, front.tasks, front.streams):
+        for quota in (front.calls, front.parked, front.tasks, front.streams, front.forwards):
             quota.abort_all(stopped)
         await self.dispatcher.legacy.sessions.hand_over()
         await front.background.close(grace=1)

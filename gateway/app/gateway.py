@@ -4,8 +4,9 @@ import asyncio
 import contextlib
 import resource
 import signal
-from collections.abc import Callable
-from typing import Self
+import socket
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, Self
 
 from aiohttp import web
 
@@ -13,9 +14,18 @@ from gateway import __version__
 from gateway.admin.server import PROBES, Admin
 from gateway.app.core import Core
 from gateway.app.listener import Listener
+from gateway.cluster import Seat
 from gateway.config import ConfigError, Settings
 from gateway.frontends.http.guard import is_loopback
 from gateway.telemetry import log, metrics
+
+
+class Post(NamedTuple):
+    """What a supervisor gives a worker. It also does the worker's reloading, and its talking in the log."""
+
+    seat: Seat
+    public: socket.socket
+    admin: socket.socket
 
 
 class Gateway:
@@ -24,8 +34,11 @@ class Gateway:
     url: str
     admin_url: str
 
-    def __init__(self, settings: Settings, reread: Callable[[], Settings] | None = None) -> None:
-        self.core = Core(settings)
+    def __init__(
+        self, settings: Settings, reread: Callable[[], Settings] | None = None, post: Post | None = None
+    ) -> None:
+        self.core = Core(settings, post.seat if post else None)
+        self._post = post
         self._reread = reread or (lambda: settings)
         self._admin = Admin(lambda: not self._stop.is_set())
         self._stop = asyncio.Event()
@@ -40,30 +53,29 @@ class Gateway:
             stack.push_async_callback(admin.close)
             stack.push_async_callback(self._public.close)
             await stack.enter_async_context(self.core)
-            await self._public.open("port", settings.host, settings.port, settings.tls)
-            await admin.open("admin_port", settings.admin_host or settings.host, settings.admin_port)
+            _, public_socket, admin_socket = self._post or (None, None, None)
+            await self._public.open("port", settings.host, settings.port, settings.tls, public_socket)
+            await admin.open(
+                "admin_port", settings.admin_host or settings.host, settings.admin_port, bound=admin_socket
+            )
             self._cleanup = stack.pop_all()
         self.url, self.admin_url = f"{self._public.url}/mcp", admin.url
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGTERM, self.stop)
         loop.add_signal_handler(signal.SIGINT, self.stop)
         loop.add_signal_handler(signal.SIGHUP, self.reload)
-        if not is_loopback(settings.host):
-            log.warning("no_auth", message="Listening beyond loopback with no 'auth:', so anyone can call")
-        log.info("ready", url=self.url, admin_url=self.admin_url, version=__version__)
+        if not self._post:
+            announce(settings, self.url, self.admin_url)
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await self._cleanup.aclose()
-        log.info("stopped")
+        log.write("debug" if self._post else "info", "stopped", {})
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         if request.path in PROBES:
             return self._admin.probe(request.path)
-        response = await self.core.http.handle(request)
-        if self._draining:
-            response.force_close()
-        return response
+        return await self.core.http.handle(request)
 
     def stop(self) -> None:
         """The first time it drains; the second time it stops waiting."""
@@ -73,7 +85,7 @@ class Gateway:
 
     async def until_stopped(self) -> None:
         await self._stop.wait()
-        log.info("draining")
+        log.write("debug" if self._post else "info", "draining", {})
         self._draining = asyncio.create_task(self._drain())
         await asyncio.wait([self._draining])
 
@@ -81,22 +93,35 @@ class Gateway:
         await asyncio.sleep(self.core.settings.drain_delay)
         if self.core.settings.store:  # other replicas take the traffic, and forward what is ours
             self._public.stop_accepting()
-        await self.core.drain()
+        await self.core.drain(lambda: self._public.has_connections)
 
     def reload(self) -> None:
-        try:
-            settings, running = self._reread(), self.core.settings
-            if fixed := [
-                name for name in Settings.NEED_RESTART if getattr(settings, name) != getattr(running, name)
-            ]:
-                raise ConfigError(f"changing {', '.join(fixed)} takes a restart")
-            self.core.configure(settings)
-        except ConfigError as error:
-            metrics.RELOADS.labels("failed").inc()
-            log.error("reload_failed", error=str(error))
-        else:
-            metrics.RELOADS.labels("ok").inc()
-            log.info("reloaded")
+        with reloading():
+            self.core.configure(checked_successor(self.core.settings, self._reread()))
+
+
+def announce(settings: Settings, url: str, admin_url: str) -> None:
+    if not is_loopback(settings.host):
+        log.warning("no_auth", message="Listening beyond loopback with no 'auth:', so anyone can call")
+    log.info("ready", url=url, admin_url=admin_url, version=__version__)
+
+
+def checked_successor(running: Settings, settings: Settings) -> Settings:
+    if fixed := [name for name in Settings.NEED_RESTART if getattr(settings, name) != getattr(running, name)]:
+        raise ConfigError(f"changing {', '.join(fixed)} takes a restart")
+    return settings
+
+
+@contextlib.contextmanager
+def reloading() -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        metrics.RELOADS.labels("failed").inc()
+        log.error("reload_failed", error=str(error))
+    else:
+        metrics.RELOADS.labels("ok").inc()
+        log.info("reloaded")
 
 
 def _allow_many_sockets() -> None:

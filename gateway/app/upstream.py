@@ -4,12 +4,11 @@ from collections.abc import Callable
 
 from gateway.backends.backend import Backend
 from gateway.backends.server import Server
-from gateway.cluster import Node
 from gateway.config import BackendSettings, Limits
 from gateway.exchange import Call, Handler, Result
 from gateway.pipeline.cache import Cache, Memory
 from gateway.pipeline.definitions import Definitions
-from gateway.pipeline.sticky import Sticky
+from gateway.pipeline.sticky import Stays, Sticky
 from gateway.pipeline.subscriptions import Subscriptions
 
 
@@ -20,7 +19,7 @@ class Upstream:
         settings: BackendSettings,
         limits: Limits,
         memory: Memory,
-        node: Node,
+        stays: Stays,
         announce: Callable[[str, str], None],
     ) -> None:
         """`announce` tells the other processes of a backend's change notification."""
@@ -36,12 +35,9 @@ class Upstream:
         self.cache = Cache(name, memory, self.backend)
         self._definitions = Definitions(self.cache, settings.startup_timeout)
         self.subscriptions = Subscriptions(self._definitions, limits, self.invalidate)
-        self._sticky = (
-            Sticky(name, self.subscriptions, node, settings.session_idle)
-            if settings.sessions == "sticky"
-            else None
-        )
-        self._first: Handler = self._sticky or self.subscriptions
+        self._first: Handler = self.subscriptions
+        if settings.sessions == "sticky":
+            self._first = Sticky(stays, settings.session_idle, self.subscriptions)
 
     async def call(self, call: Call) -> Result:
         call.served.backend = self.name
@@ -55,11 +51,5 @@ class Upstream:
         self.cache.invalidate(notification)
         self._definitions.invalidate(notification)
 
-    async def sweep(self) -> None:
-        if self._sticky:
-            await self._sticky.sweep()
-
     async def close(self) -> None:
-        if self._sticky:
-            await self._sticky.close()
         await self.backend.close()

@@ -9,6 +9,7 @@ from gateway.cluster import Node
 from gateway.concurrency import Tasks
 from gateway.config import ConfigError, Limits, Settings
 from gateway.pipeline.cache import Memory
+from gateway.pipeline.sticky import Stays
 from gateway.protocol import codec, names
 from gateway.protocol.errors import Unavailable
 
@@ -20,12 +21,13 @@ class Upstreams:
     def __init__(self, node: Node, limits: Limits) -> None:
         self.current: dict[str, Upstream] = {}
         self.memory = Memory(limits.cache_size)
+        self.stays = Stays(node.claims)
         self._node = node
         self._limits = limits
         self._retiring: set[Upstream] = set()
         self._unannounced: set[tuple[str, str]] = set()
         self._tasks = Tasks()
-        node.store.subscribe(self._heard)
+        node.store.subscribe(self._heard, on_gap=self._forget_all)
 
     def plan(self, settings: Settings) -> dict[str, Upstream]:
         """The backends for these settings. Nothing changes or starts until `switch_to`."""
@@ -36,7 +38,7 @@ class Upstreams:
                 planned[name] = kept
                 continue
             try:
-                planned[name] = Upstream(name, backend, self._limits, self.memory, self._node, self._announce)
+                planned[name] = Upstream(name, backend, self._limits, self.memory, self.stays, self._announce)
             except OSError as error:
                 raise ConfigError(f"backends.{name}.tls: cannot use these files: {error}") from None
         return planned
@@ -79,6 +81,11 @@ class Upstreams:
             if backend in self.current and notification in names.OUTDATES:
                 self.current[backend].invalidate(notification)
 
+    def _forget_all(self) -> None:
+        for upstream in self.current.values():
+            for notification in names.OUTDATES:
+                upstream.invalidate(notification)
+
     def sessions(self) -> Iterator[tuple[tuple[str, ...], float]]:
         for name, upstream in self.current.items():
             yield from (((name, state), count) for state, count in upstream.backend.census().items())
@@ -88,9 +95,9 @@ class Upstreams:
 
     async def sweep(self) -> None:
         self.memory.expire()
-        for upstream in self.current.values():
-            await upstream.sweep()
+        await self.stays.sweep()
 
     async def close(self) -> None:
+        await self.stays.sweep(everyone=True)
         await self._tasks.close()
         await asyncio.gather(*(upstream.close() for upstream in (*self.current.values(), *self._retiring)))

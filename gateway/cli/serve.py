@@ -28,7 +28,9 @@ def serve(config: Path | None, backend: str | None, command: tuple[str, ...], **
     from gateway.config import load
 
     async def run() -> None:
-        async with app.Gateway(load(config, flags), lambda: load(config, flags)) as gateway:
+        settings = load(config, flags)
+        kind = app.Supervisor if settings.workers > 1 else app.Gateway
+        async with kind(settings, lambda: load(config, flags)) as gateway:
             await gateway.until_stopped()
 
     with reporting_config_errors():

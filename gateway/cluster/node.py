@@ -4,13 +4,13 @@ import asyncio
 import secrets
 import socket
 import sqlite3
-from typing import Self
+from pathlib import Path
+from typing import NamedTuple, Self
 
-from aiohttp import web
 from yarl import URL
 
+from gateway.cluster.claims import Claims
 from gateway.cluster.embedded import EmbeddedStore
-from gateway.cluster.forwarding import forward
 from gateway.cluster.peers import Handler, Peers
 from gateway.cluster.sealing import Sealer, load_secrets
 from gateway.cluster.store import Store
@@ -28,61 +28,70 @@ class Elsewhere(Unavailable):
         self.owner = owner
 
 
+class Seat(NamedTuple):
+    """A worker's place among those of its gateway."""
+
+    number: int
+    folder: Path | None
+    """Where they keep the embedded store and the secret."""
+
+
 class Node:
     def __init__(self, sealer: Sealer, store: Store, peers: Peers | None = None) -> None:
         self.sealer = sealer
         self.store = store
+        self.peers = peers
         self.shared = peers is not None
-        self.address = secrets.token_urlsafe(9)
-        self._peers = peers
+        self.address = peers.address if peers else secrets.token_urlsafe(9)
+        self.claims = Claims(store, self.address, self.owns)
 
     @classmethod
-    async def start(cls, settings: Settings, handle: Handler, worker: int = 0) -> Self:
+    async def start(cls, settings: Settings, handle: Handler, seat: Seat | None = None) -> Self:
         """Raises ConfigError. `handle` serves the requests that other processes forward."""
-        try:
-            if settings.state_dir:
-                settings.state_dir.mkdir(0o700, parents=True, exist_ok=True)
-            sealer = Sealer(load_secrets(settings))
-            store = await _open_store(settings)
-        except (OSError, sqlite3.Error) as error:
-            raise ConfigError(f"state_dir: cannot use {settings.state_dir}: {error}") from None
-        if not settings.store and settings.workers == 1:
+        worker, folder = seat or (0, settings.state_dir)
+        sealer, store = await open_state(settings, folder)
+        if not settings.store and not seat:
             return cls(sealer, store)
-        node = cls(sealer, store, peers := Peers(sealer, settings.limits, handle))
+        peers = Peers(sealer, handle)
         try:
             host = settings.peers.host or await _address_towards(settings.store)
-            node.address = await peers.listen(host, settings.peers.port and settings.peers.port + worker)
+            await peers.listen(host, settings.peers.port and settings.peers.port + worker)
         except OSError as error:
             await store.close()
             raise ConfigError(f"peers: cannot listen (see peers.host and peers.port): {error}") from None
-        return node
+        return cls(sealer, store, peers)
 
     def owns(self, address: str) -> bool:
         """True for this process, False for one that is gone. Raises Elsewhere for any other."""
         if address == self.address:
             return True
-        if self._peers is None or self._peers.is_gone(address):
+        if self.peers is None or self.peers.is_gone(address):
             return False
         raise Elsewhere(address)
 
-    async def forward(self, address: str, request: web.BaseRequest, body: bytes) -> web.StreamResponse | None:
-        """None: the request provably did not arrive, and its owner now counts as gone. Raises RpcError."""
-        assert self._peers
-        return await forward(self._peers, address, request, body)
-
     async def close(self) -> None:
-        if self._peers:
-            await self._peers.close()
+        if self.peers:
+            await self.peers.close()
+        await self.claims.close()
         await self.store.close()
 
 
-async def _open_store(settings: Settings) -> Store:
-    if not settings.store:
-        return EmbeddedStore(settings.state_dir, shared=settings.workers > 1)
+async def open_state(settings: Settings, folder: Path | None) -> tuple[Sealer, Store]:
+    if settings.store:
+        return Sealer(load_secrets(settings, None)), await _connect(settings.store)
+    try:
+        if folder:
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+        return Sealer(load_secrets(settings, folder)), EmbeddedStore(folder, shared=settings.workers > 1)
+    except (OSError, sqlite3.Error) as error:
+        raise ConfigError(f"state_dir: cannot use {folder}: {error}") from None
+
+
+async def _connect(url: str) -> Store:
     try:
         from gateway.cluster.valkey import ValkeyStore
 
-        store = ValkeyStore(settings.store)
+        store = ValkeyStore(url)
     except ImportError:
         raise ConfigError("'store' needs the redis package: install eragate with its extra [redis]") from None
     except ValueError:  # its message may quote the password

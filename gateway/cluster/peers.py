@@ -18,7 +18,6 @@ from yarl import URL
 
 from gateway.cluster.sealing import Sealer
 from gateway.concurrency import Shared
-from gateway.config import Limits
 from gateway.telemetry import log
 
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
@@ -52,16 +51,16 @@ class _Ticket(msgspec.Struct, array_like=True):
 
 
 class Peers:
-    def __init__(self, sealer: Sealer, limits: Limits, handle: Handler) -> None:
-        self.limits = limits
+    address: str
+
+    def __init__(self, sealer: Sealer, handle: Handler) -> None:
         self._sealer = sealer
         self._handle = handle
         self._alive: TTLCache[str, bool] = TTLCache(10_000, _VERDICT_TTL)
         """Either verdict is soon forgotten: a process that did not answer may only have stalled."""
         self._greetings: Shared[bool] = Shared()
 
-    async def listen(self, host: str, port: int) -> str:
-        """Returns the address of this process."""
+    async def listen(self, host: str, port: int) -> None:
         server = web.Server(
             self._receive,
             handler_cancellation=True,
@@ -74,7 +73,7 @@ class Peers:
         await self._runner.setup()
         await web.TCPSite(self._runner, host, port, backlog=1024).start()
         host, port = self._runner.addresses[0][:2]
-        self._address = f"{URL.build(host=host, port=port).raw_authority}/{secrets.token_urlsafe(9)}"
+        self.address = f"{URL.build(host=host, port=port).raw_authority}/{secrets.token_urlsafe(9)}"
         self._http = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),  # the owner's limits bound what it takes
             cookie_jar=aiohttp.DummyCookieJar(),
@@ -83,7 +82,6 @@ class Peers:
             auto_decompress=False,
             max_field_size=_MAX_HEADER,
         )
-        return self._address
 
     async def close(self) -> None:
         await self._runner.cleanup()
@@ -93,7 +91,7 @@ class Peers:
         sealed = request.headers.get(_TICKET, "")
         opened = self._sealer.open("ticket", sealed)
         ticket = msgspec.json.decode(opened, type=_Ticket) if opened else None
-        if ticket is None or ticket.to != self._address:
+        if ticket is None or ticket.to != self.address:
             refusal = web.Response(status=MISDIRECTED if ticket else 403, text="This port is for peers.\n")
             refusal.force_close()
             return refusal

@@ -59,8 +59,8 @@ def _to_text(sealed: bytes) -> str:
     return base64.urlsafe_b64encode(sealed).rstrip(b"=").decode()
 
 
-def load_secrets(settings: Settings) -> list[str]:
-    """The operator's secrets, or else one that this gateway makes."""
+def load_secrets(settings: Settings, folder: Path | None) -> list[str]:
+    """The operator's secrets, or else one that this gateway makes, and keeps if it has a folder."""
     given = [secret for part in os.environ.get(SECRET_VARIABLE, "").split(",") if (secret := part.strip())]
     advice = "`openssl rand -hex 32` makes one"
     if any(len(secret) < _SHORTEST_SECRET for secret in given):
@@ -70,7 +70,7 @@ def load_secrets(settings: Settings) -> list[str]:
     if settings.store:
         raise ConfigError(f"'store' needs {SECRET_VARIABLE}, the same on every replica; {advice}")
     fresh = secrets.token_hex(32)
-    return [_keep_first(settings.state_dir / "secret", fresh) if settings.state_dir else fresh]
+    return [_keep_first(folder / "secret", fresh) if folder else fresh]
 
 
 def _keep_first(path: Path, secret: str) -> str:

@@ -50,6 +50,8 @@ class Limits(Section):
     max_sessions_per_caller: Count | None = None
     max_streams: Count = 20_000
     max_streams_per_caller: Count | None = None
+    max_forwards: Count = 30_000
+    max_forwards_per_caller: Count | None = None
     max_subscriptions: Count = 1_000
     max_stream_buffer: Size = 16 * 2**20
     cache_size: Size = 256 * 2**20
@@ -84,6 +86,13 @@ class ListenerTls(Section):
 class PeerSettings(Section):
     host: Address | None = None
     port: Port = 0
+
+    @field_validator("host")
+    @classmethod
+    def _one_address(cls, host: str | None) -> str | None:
+        if host in ("0.0.0.0", "::"):
+            raise ValueError("expected the one address at which other replicas reach this one")
+        return host
 
 
 def _backend_name(name: str) -> str:
@@ -172,6 +181,8 @@ class Settings(Section):
             raise ValueError("'port' and 'admin_port' must differ")
         if self.store and self.state_dir:
             raise ValueError("'state_dir' does nothing beside 'store', which keeps the state")
+        if self.peers.port + self.workers > 2**16:
+            raise ValueError("'peers.port' is too high: each worker takes the next port")
         if self.peers.model_fields_set and not self.store:
             raise ValueError("'peers' does nothing without 'store'")
         return self

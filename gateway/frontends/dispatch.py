@@ -75,6 +75,14 @@ class Dispatcher:
         except Exception as bug:
             return _reply_with(request.id, _internal_error(bug))
 
+    def failed_forward(self, visit: Visit, body: bytes, error: RpcError) -> Reply:
+        """The reply to a message that its owner did not answer."""
+        if not body or isinstance(message := self.parse(body), list) or not (message.method and message.id):
+            return refuse(error, visit.transport, visit.identity)
+        Record(message.method, visit.transport, visit.identity, visit.route.backend).finish(error)
+        frontend = self.modern if _is_modern(visit, message, _checked_meta(message)) else self.legacy
+        return frontend.refusal(message.id, error)
+
 
 def refuse(error: Exception, transport: str, identity: Identity = ANONYMOUS) -> Reply:
     """The reply to what never reached a frontend, or was no request."""

@@ -31,11 +31,13 @@ class Front:
         self.tasks = Quota("tasks", limits)
         self.streams = Quota("streams", limits)
         self.sessions = Quota("sessions", limits)
-        self.quotas = (self.calls, self.parked, self.tasks, self.streams, self.sessions)
+        self.forwards = Quota("forwards", limits)
+        self.quotas = (self.calls, self.parked, self.tasks, self.streams, self.sessions, self.forwards)
         self.flights = Tasks()
         """Calls that go on without the request that began them."""
         self.background = Tasks()
         self.takes_new_work = True
+        self.keeps_connections = True
 
     def route(self, name: str) -> Route:
         route = self.routes.get(name)
@@ -49,4 +51,4 @@ class Front:
 
     @property
     def is_busy(self) -> bool:
-        return bool(self.calls or self.parked or self.flights)
+        return bool(self.calls or self.parked or self.forwards or self.flights)

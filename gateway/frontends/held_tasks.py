@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import time
 from datetime import UTC, datetime
 from typing import Any
 
@@ -11,6 +12,7 @@ from gateway.frontends.front import Front
 from gateway.protocol.errors import InvalidParams, RpcError
 
 _POLL_MS = 1000
+_TIME_TO_COLLECT = 3.0
 
 
 class TaskCancelled(RpcError):
@@ -39,7 +41,15 @@ class HeldTask:
         self._expiry = asyncio.get_running_loop().call_later(self._ttl, self.abort, unknown_task())
         self._created_at = self._updated_at = _now()
         self._last_seen: tuple[str, str | None] | None = None
+        self._found_done_at: float | None = None
         home[self.key] = self
+
+    def is_awaited(self) -> bool:
+        """For a drain: it runs, or its client may not have had the time to collect its result."""
+        if not self.flight.is_done:
+            return True
+        self._found_done_at = self._found_done_at or time.monotonic()
+        return time.monotonic() - self._found_done_at < _TIME_TO_COLLECT
 
     def state(self) -> tuple[str, str | None]:
         """The status, and a message about it."""

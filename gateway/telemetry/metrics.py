@@ -67,6 +67,9 @@ RETIREMENT = _counter(
     "retirement_requests_total", "Requests warned or refused for their revision.", "client_version", "stage"
 )
 SUNSET = Reading("sunset_timestamp_seconds", "The announced end of a revision.", "client_version")
+WORKER_RESTARTS = _counter("worker_restarts_total", "Workers started in place of a dead one.")
+WORKERS = Reading("workers", "Workers that are running, under --workers.")
+STORE_UP = Reading("store_up", "Whether the store could last be reached.")
 CACHE_SIZE = Reading("cache_bytes", "Size of the cache.")
 BACKEND_SESSIONS = Reading(
     "backend_sessions", "Backend sessions, and calls waiting for one.", "backend", "state"

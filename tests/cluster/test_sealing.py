@@ -36,9 +36,9 @@ def test_rotation():
 
 def test_a_made_secret_is_kept_only_in_a_state_dir(tmp_path, monkeypatch):
     monkeypatch.delenv("ERAGATE_SECRET", raising=False)
-    kept, passing = load(None, BACKENDS | {"state_dir": tmp_path}), load(None, BACKENDS)
-    assert load_secrets(kept) == load_secrets(kept)
-    assert load_secrets(passing) != load_secrets(passing)
+    config = load(None, BACKENDS)
+    assert load_secrets(config, tmp_path) == load_secrets(config, tmp_path)
+    assert load_secrets(config, None) != load_secrets(config, None)
     assert [(file.name, file.stat().st_mode & 0o777) for file in tmp_path.iterdir()] == [("secret", 0o600)]
 
 
@@ -48,4 +48,4 @@ def test_a_made_secret_is_kept_only_in_a_state_dir(tmp_path, monkeypatch):
 def test_a_fleet_needs_a_good_secret(monkeypatch, value, complaint):
     monkeypatch.setenv("ERAGATE_SECRET", value)
     with pytest.raises(ConfigError, match=complaint):
-        load_secrets(load(None, BACKENDS | {"store": "redis://127.0.0.1:1"}))
+        load_secrets(load(None, BACKENDS | {"store": "redis://127.0.0.1:1"}), None)

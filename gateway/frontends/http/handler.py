@@ -13,12 +13,14 @@ from gateway.frontends.dispatch import Dispatcher, refuse
 from gateway.frontends.front import NotFound, Stopping
 from gateway.frontends.http import event_streams
 from gateway.frontends.http.body import read_body
+from gateway.frontends.http.forwarding import Forward, ForwardedCall, OwnerLost
 from gateway.frontends.http.guard import Guard, preflight_headers
 from gateway.frontends.http.outlet import HttpOutlet
 from gateway.frontends.legacy.session import StreamReplaced
+from gateway.frontends.quota import Running
 from gateway.frontends.visit import Reply, Visit
-from gateway.protocol import headers, jsonrpc, revisions, sse
-from gateway.protocol.errors import BadRequest, Denied
+from gateway.protocol import headers, jsonrpc, names, revisions, sse
+from gateway.protocol.errors import BadRequest, Denied, RpcError
 
 _ENDPOINTS = ("mcp", "sse")
 _WATCH_PATIENCE = 1.0
@@ -35,6 +37,8 @@ class HttpHandler:
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         outlet, identity = HttpOutlet(request, self._front.limits), ANONYMOUS
+        if not self._front.keeps_connections:  # said beforehand, so that no request meets the close
+            outlet.headers["Connection"] = "close"
         try:
             try:
                 outlet.headers |= self.guard.check(request)
@@ -51,7 +55,7 @@ class HttpHandler:
                 answer = await self._serve_here_or_elsewhere(request, visit, outlet)
             except Exception as error:
                 answer = refuse(error, "http", identity)
-            return await outlet.finish(answer) if isinstance(answer, Reply) else answer
+            return await outlet.finish(answer)
         finally:
             outlet.close()
 
@@ -69,7 +73,7 @@ class HttpHandler:
 
     async def _serve_here_or_elsewhere(
         self, request: web.BaseRequest, visit: Visit, outlet: HttpOutlet
-    ) -> Reply | web.StreamResponse:
+    ) -> Reply:
         body = await read_body(request, self._front.limits)
         while True:
             outlet.keep_alive()
@@ -77,9 +81,22 @@ class HttpHandler:
                 return await self._serve(request, visit, outlet, body)
             except Elsewhere as elsewhere:
                 outlet.keep_quiet()
-                response = await self._front.node.forward(elsewhere.owner, request, body)
-                if response is not None:
-                    return response
+                if reply := await self._forward(elsewhere.owner, request, visit, outlet, body):
+                    return reply
+
+    async def _forward(
+        self, owner: str, request: web.BaseRequest, visit: Visit, outlet: HttpOutlet, body: bytes
+    ) -> Reply | None:
+        front = self._front
+        assert front.node.peers
+        is_stream = request.method == "GET" or request.headers.get(headers.METHOD) == names.LISTEN
+        try:
+            with (Running if is_stream else ForwardedCall)(front.forwards, visit.identity):
+                return await Forward(front.node.peers, request, body, outlet).to(owner)
+        except RpcError as error:
+            if is_stream and isinstance(error, Stopping | OwnerLost):
+                return Reply(None)  # the stream closes, and the client opens another
+            return self._dispatcher.failed_forward(visit, body, error)
 
     async def _serve(self, request: web.BaseRequest, visit: Visit, outlet: HttpOutlet, body: bytes) -> Reply:
         dispatcher, method = self._dispatcher, request.method

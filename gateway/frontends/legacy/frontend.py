@@ -149,7 +149,7 @@ class LegacyFrontend:
             session.is_initialized = True
             session.flush()
         elif request.method == names.CANCELLED:
-            session.cancel(request.params.get("requestId"))
+            await self.sessions.cancel(session, request.params.get("requestId"))
         else:
             with Running(self._front.calls, session.identity):
                 await request.visit.route.handler.call(request.to_call(session.caller, NOBODY))

@@ -45,6 +45,7 @@ class Session(Sink):
         self.stream: tuple[Outlet, Running | None] | None = None
         """The GET stream, or the pipe."""
         self.is_initialized = False
+        self.is_inherited = False
         self.last_active = time.monotonic()
         self.is_closed = False
         self._questions = questions
@@ -71,10 +72,15 @@ class Session(Sink):
             if self.is_closed and not self._running:
                 self.conversation.end()
 
-    def cancel(self, id: codec.Raw | None) -> None:
-        for running, request in self._running.items():
-            if request.id == id:
-                running.abort(Cancelled("The client cancelled the request"))
+    def running_ids(self) -> list[codec.Raw]:
+        return [request.id for request in self._running.values()]
+
+    def cancel(self, id: codec.Raw | None) -> bool:
+        """Whether such a request was running."""
+        found = [running for running, request in self._running.items() if request.id == id]
+        for running in found:
+            running.abort(Cancelled("The client cancelled the request"))
+        return bool(found)
 
     def emit(self, event: Event) -> None:
         self.tell(event, None, {})

@@ -1,19 +1,22 @@
-"""Finds a request's session. A record in the store names its owner, and lets it outlive that owner."""
+"""Finds a request's session. A claim names its owner, and holds what lets it outlive that owner."""
 
 import contextlib
 import time
+import weakref
+from collections.abc import Awaitable, Callable
 
 import msgspec
 
+from gateway.cluster.claims import Claim
 from gateway.concurrency import Shared
-from gateway.exchange import Call, Client, Identity
+from gateway.exchange import Call, Caller, Client, Conversation, Identity
 from gateway.frontends.front import Front, NotFound
 from gateway.frontends.legacy.questions import Questions
 from gateway.frontends.legacy.session import Session
 from gateway.frontends.legacy.watching import watch_resource
 from gateway.frontends.visit import Visit
 from gateway.protocol import codec, headers, names, revisions
-from gateway.protocol.errors import BadRequest, Unavailable
+from gateway.protocol.errors import BadRequest, LimitReached, Unavailable
 
 _MAX_ID_LENGTH = 64
 
@@ -24,9 +27,6 @@ class NoSession(NotFound):
 
 
 class _Record(msgspec.Struct):
-    version: int
-    owner: str
-    """Empty once the owner has let go."""
     route: str
     caller: str
     revision: str
@@ -36,15 +36,38 @@ class _Record(msgspec.Struct):
     log_level: str | None
     subscriptions: list[str]
 
+    @classmethod
+    def of(cls, session: Session) -> bytes:
+        client = session.client
+        return codec.encode(
+            cls(
+                route=session.route,
+                caller=session.identity.key,
+                revision=client.revision.name,
+                client_info=client.info,
+                capabilities=client.capabilities_json,
+                task_support=session.task_support,
+                log_level=session.log_level,
+                subscriptions=list(session.subscriptions),
+            )
+        )
+
+    def client(self) -> Client:
+        return Client.describe(
+            revisions.LEGACY[self.revision], bytes(self.client_info), bytes(self.capabilities)
+        )
+
 
 class Sessions:
     def __init__(self, front: Front) -> None:
         self._front = front
         self.questions = Questions(front)
         self._live: dict[str, Session] = {}
-        self._saved_at: dict[str, float] = {}
-        """For each session that has a record. One on a pipe has none, as it ends with the pipe."""
-        self._takeovers: Shared[Session] = Shared()
+        self._claims: dict[Session, Claim] = {}
+        """A session on a pipe has none, as it ends with the pipe."""
+        self._takeovers: Shared[None] = Shared()
+        self._left: weakref.WeakSet[Session] = weakref.WeakSet()
+        """Handed over, with calls that still run here."""
 
     def begin(self, id: str, route: str, identity: Identity, client: Client) -> Session:
         session = Session(id, route, identity, client, self.questions)
@@ -60,11 +83,11 @@ class Sessions:
         id = visit.session_id
         if id is None:
             raise BadRequest(f"The request has neither an {headers.SESSION} header nor a version in '_meta'")
-        session = self._live.get(id)
-        if session is None:
+        while (session := self._live.get(id)) is None:
             if visit.headers is None:
                 raise BadRequest("The request has no version in '_meta', and no initialize came before it")
-            session = await self._takeovers.run((id, visit.identity.key), lambda: self._take_over(id, visit))
+            subject = id, visit.route.name, visit.identity.key
+            await self._takeovers.run(subject, lambda: self._take_over(id, visit))
         await self.admit(session, visit)
         return session
 
@@ -74,116 +97,118 @@ class Sessions:
             raise NoSession
         is_new_token = visit.identity.key != session.identity.key
         if is_new_token:
-            if not visit.identity.relayed:
-                raise NoSession
-            caller = msgspec.structs.replace(session.caller, identity=visit.identity)
-            await visit.route.handler.call(Call(names.DISCOVER, {}, caller, fresh=True))
+            await _vouch_for(visit, session.client, session.conversation)
         session.identity, session.last_active = visit.identity, time.monotonic()
         if is_new_token:
             await self.save_changes(session)
 
-    async def _take_over(self, id: str, visit: Visit) -> Session:
-        node = self._front.node
+    async def _take_over(self, id: str, visit: Visit) -> None:
+        async def inherit(data: bytes | None) -> bytes:
+            record = msgspec.json.decode(data, type=_Record) if data else None
+            if record is None or record.route != visit.route.name:
+                raise NoSession
+            if record.caller != visit.identity.key:
+                trial = Conversation()  # so that no sticky session is claimed for it
+                try:
+                    await _vouch_for(visit, record.client(), trial)
+                finally:
+                    trial.end()
+            return codec.encode(msgspec.structs.replace(record, caller=visit.identity.key))
+
         if len(id) > _MAX_ID_LENGTH or not id.isascii():
             raise NoSession
-        while id not in self._live:
-            stored = await node.store.get(_key(id))
-            if stored is None:
-                raise NoSession
-            record = msgspec.json.decode(stored, type=_Record)
-            if record.route != visit.route.name or not (
-                record.caller == visit.identity.key or visit.identity.relayed
-            ):
-                raise NoSession
-            if record.owner:
-                node.owns(record.owner)
-            record.owner = node.address
-            if (
-                await node.store.swap(_key(id), stored, codec.encode(record), self._ttl)
-                and id not in self._live
-            ):
-                self._revive(id, record, visit.identity)
-        return self._live[id]
+        claim = await self._claim(id, inherit)
+        try:
+            self._revive(id, claim, visit.identity)
+        except LimitReached:
+            await self._front.node.claims.release(claim, for_good=False)
+            raise
 
-    def _revive(self, id: str, record: _Record, identity: Identity) -> None:
-        """The backend's session was lost with the old owner, so a backend judges the token afresh."""
-        revision = revisions.LEGACY[record.revision]
-        client = Client.describe(revision, bytes(record.client_info), bytes(record.capabilities))
-        session = self.begin(id, record.route, identity, client)
-        session.log_level, session.task_support, session.is_initialized = (
-            record.log_level,
-            record.task_support,
-            True,
-        )
-        self._saved_at[id] = time.monotonic()
+    def _revive(self, id: str, claim: Claim, identity: Identity) -> None:
+        """The client keeps its session; the backend's was lost with the old owner."""
+        record = msgspec.json.decode(claim.data, type=_Record)
+        session = self._live.get(id) or self.begin(id, record.route, identity, record.client())
+        session.log_level, session.task_support = record.log_level, record.task_support
+        session.is_initialized = session.is_inherited = True
+        self._claims[session] = claim
         for uri in record.subscriptions:
-            watch_resource(self._front, session, uri)
+            if uri not in session.subscriptions:
+                watch_resource(self._front, session, uri)
 
-    @property
-    def _ttl(self) -> float:
-        """Records are refreshed at each quarter of the idle time, so one must outlast it by that much."""
-        return self._front.limits.session_idle * 1.25
+    async def _claim(self, id: str, inherit: Callable[[bytes | None], Awaitable[bytes]]) -> Claim:
+        def lost() -> None:
+            if (session := self._live.get(id)) and self._claims.get(session) is claim:
+                self._leave(session)
 
-    async def save(self, session: Session, owner: str | None = None) -> None:
-        client = session.client
-        record = _Record(
-            version=1,
-            owner=self._front.node.address if owner is None else owner,
-            route=session.route,
-            caller=session.identity.key,
-            revision=client.revision.name,
-            client_info=client.info,
-            capabilities=client.capabilities_json,
-            task_support=session.task_support,
-            log_level=session.log_level,
-            subscriptions=list(session.subscriptions),
-        )
-        await self._front.node.store.put(_key(session.id), codec.encode(record), self._ttl)
-        if not session.is_closed:
-            self._saved_at[session.id] = time.monotonic()
+        front = self._front
+        claim = await front.node.claims.take(f"session:{id}", front.limits.session_idle, lost, inherit)
+        return claim
+
+    async def save(self, session: Session) -> None:
+        """Makes a new session known to the other processes."""
+
+        async def describe(_: bytes | None) -> bytes:
+            return _Record.of(session)
+
+        self._claims[session] = await self._claim(session.id, describe)
 
     async def save_changes(self, session: Session) -> None:
-        """If the store is down the session goes on here, and `sweep` saves it later."""
-        if session.id in self._saved_at:
-            self._saved_at[session.id] = float("-inf")
-            with contextlib.suppress(Unavailable):
-                await self.save(session)
+        if claim := self._claims.get(session):
+            await self._front.node.claims.update(claim, _Record.of(session))
 
-    def drop(self, session: Session) -> bool:
-        """Forgets the session here. Whether it has a record."""
+    def drop(self, session: Session) -> Claim | None:
+        """Forgets the session here."""
         session.close()
         self._front.sessions.release(session)
-        if self._live.get(session.id) is not session:
-            return False
-        del self._live[session.id]
-        return self._saved_at.pop(session.id, None) is not None
+        if self._live.get(session.id) is session:
+            del self._live[session.id]
+        return self._claims.pop(session, None)
+
+    def _leave(self, session: Session) -> Claim | None:
+        if session.is_working:
+            self._left.add(session)
+        return self.drop(session)
 
     async def end(self, session: Session) -> None:
         session.abort(NotFound("The session has ended"))
-        if self.drop(session):
-            await self._front.node.store.delete(_key(session.id))
+        if claim := self.drop(session):
+            await self._front.node.claims.release(claim, for_good=True)
 
     async def sweep(self) -> None:
         idle_time, now = self._front.limits.session_idle, time.monotonic()
-        for id in list(self._saved_at):
-            if (session := self._live.get(id)) is None:
-                continue
+        for session in list(self._claims):
             if session.is_working:
                 session.last_active = now
-            with contextlib.suppress(Unavailable):
-                if now - session.last_active > idle_time or session.route not in self._front.routes:
-                    await self.end(session)
-                elif session.last_active - self._saved_at[id] > idle_time / 4:
-                    await self.save(session)
-
-    async def hand_over(self) -> None:
-        """Leaves each session to the next process that gets a request for it. Calls under way finish here."""
-        for id in list(self._saved_at):
-            if session := self._live.get(id):
+            if now - session.last_active > idle_time or session.route not in self._front.routes:
                 with contextlib.suppress(Unavailable):
-                    await self.save(session, owner="")
-                    self.drop(session)
+                    await self.end(session)
+
+    async def hand_over(self, *, with_tasks: bool = True) -> None:
+        """Leaves each session to the next process that gets a request for it. Calls under way finish here."""
+        for session in list(self._claims):
+            busy = not with_tasks and any(task.is_awaited() for task in session.tasks.values())
+            if not busy and (claim := self._leave(session)):
+                with contextlib.suppress(Unavailable):
+                    await self._front.node.claims.release(claim, for_good=False)
+
+    async def cancel(self, session: Session, id: codec.Raw | None) -> None:
+        """The call may still be running with an earlier owner."""
+        if not session.cancel(id) and id and session.is_inherited:
+            wish = {"version": 1, "cancel": codec.digest([session.id, id])}
+            self.heard(message := codec.encode(wish))
+            await self._front.node.store.publish(message)
+
+    def heard(self, message: bytes) -> None:
+        if wish := codec.load(message).get("cancel"):
+            for session in list(self._left):
+                for id in session.running_ids():
+                    if wish == codec.digest([session.id, id]):
+                        session.cancel(id)
 
 
-def _key(id: str) -> str:
-    return f"session:{id}"
+async def _vouch_for(visit: Visit, client: Client, conversation: Conversation) -> None:
+    """A session adopts another credential only if the backend is its judge, and accepts it."""
+    if not visit.identity.relayed:
+        raise NoSession
+    caller = Caller(visit.identity, client, conversation=conversation)
+    await visit.route.handler.call(Call(names.DISCOVER, {}, caller, fresh=True))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from gateway.cluster import Elsewhere
 from gateway.concurrency import Tasks
 from gateway.exchange import NOBODY, Call, Result, Served
 from gateway.pipeline.merge.member import Member
@@ -85,7 +86,7 @@ class Canvass:
         """Whether the answer came without a word to the server."""
         try:
             answers.results[member], served = done.result()
-        except InvalidParams:
+        except (InvalidParams, Elsewhere):
             raise
         except RpcError as error:
             answers.absent[member] = error

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Iterable, Sequence
 
+from gateway.cluster import Elsewhere
 from gateway.concurrency import Backoff, Tasks
 from gateway.exchange import NOBODY, Call, Event, Notification, Result, Sink
 from gateway.pipeline.merge.canvass import Canvass, report_absence
@@ -29,6 +30,8 @@ class Subscription:
             running = [tasks.spawn(part.keep_listening()) for part in parts.values()]
             await canvass.wait({member: part.answered for member, part in parts.items()})
             failures = [part.failure for part in parts.values() if part.failure]
+            if moved := [failure for failure in failures if isinstance(failure, Elsewhere)]:
+                raise moved[0]
             if failures and len(failures) == len(parts):
                 raise failures[0]
             self._acknowledge(parts.values())
@@ -90,6 +93,9 @@ class _Part(Sink):
             call = Call(names.LISTEN, topics.to_params(self.topics), self._whole.call.caller, self)
             try:
                 return await self._member.handler.call(call)
+            except Elsewhere as elsewhere:
+                self.failure = elsewhere
+                raise
             except RpcError as error:
                 if (
                     isinstance(error, LimitReached)

@@ -1,0 +1,86 @@
+"""The admin port of a gateway with workers. Metrics are added up; any worker answers the other paths."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from typing import Self
+
+import aiohttp
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from yarl import URL
+
+from gateway.admin.server import PROBES
+from gateway.cluster.peers import end_to_end
+from gateway.concurrency import Tasks
+from gateway.telemetry import metrics
+from gateway.telemetry.totals import Totals
+
+_POLL_INTERVAL = 5.0
+"""A worker that dies takes with it what it has counted since it was last asked."""
+_METRICS_TIMEOUT = aiohttp.ClientTimeout(total=3)
+
+
+class WorkersAdmin:
+    def __init__(self, is_ready: Callable[[], bool]) -> None:
+        self._is_ready = is_ready
+        self._urls: list[str] = []
+        self._totals = Totals()
+        self._polling = asyncio.Lock()
+        self._tasks = Tasks()
+
+    async def __aenter__(self) -> Self:
+        self._http = aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=30), auto_decompress=False)
+        self._tasks.spawn(self._keep_polling())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._tasks.close()
+        await self._http.close()
+
+    def add(self, url: str) -> None:
+        self._urls.append(url)
+
+    def remove(self, url: str) -> None:
+        if url in self._urls:
+            self._urls.remove(url)
+            self._totals.retire(url)
+
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        if request.path in PROBES:
+            ready = request.path != "/readyz" or self._is_ready()
+            return web.Response(text="ok\n") if ready else web.Response(status=503, text="not ready\n")
+        if request.path == "/metrics":
+            await self._poll()
+            self._totals.report("supervisor", generate_latest(metrics.REGISTRY).decode())
+            return web.Response(
+                body=generate_latest(self._totals), headers={"Content-Type": CONTENT_TYPE_LATEST}
+            )
+        for url in list(self._urls):
+            with contextlib.suppress(aiohttp.ClientError, TimeoutError):
+                target = URL(url + request.rel_url.raw_path_qs, encoded=True)
+                async with self._http.request(
+                    request.method, target, headers=end_to_end(request.headers), allow_redirects=False
+                ) as reply:
+                    return web.Response(
+                        status=reply.status, headers=end_to_end(reply.headers), body=await reply.read()
+                    )
+        return web.Response(status=503, text="no worker is running\n")
+
+    async def _poll(self) -> None:
+        async with self._polling:  # an older report must not follow a newer one
+            await asyncio.gather(*map(self._ask, self._urls))
+
+    async def _ask(self, url: str) -> None:
+        with contextlib.suppress(aiohttp.ClientError, TimeoutError):  # then its last report stands
+            async with self._http.get(
+                f"{url}/metrics", timeout=_METRICS_TIMEOUT, raise_for_status=True
+            ) as reply:
+                text = await reply.text()
+                if url in self._urls:
+                    self._totals.report(url, text)
+
+    async def _keep_polling(self) -> None:
+        while True:
+            await asyncio.sleep(_POLL_INTERVAL)
+            await self._poll()

@@ -1,0 +1,95 @@
+"""Passes a request, as its client sent it, to the process that can serve it, and the response back.
+
+The body is held back until the owner answers `100 Continue`, so a failure before that provably ran nothing.
+"""
+
+from collections.abc import AsyncIterator
+
+import aiohttp
+from aiohttp import web
+
+from gateway.cluster.peers import HOPS, MISDIRECTED, Peers, end_to_end
+from gateway.frontends.http.outlet import HttpOutlet
+from gateway.frontends.quota import Running
+from gateway.frontends.visit import Reply
+from gateway.protocol.errors import Interrupted, Unavailable
+from gateway.telemetry import metrics
+
+_MAX_HOPS = 3
+_WRITTEN_AFRESH = {"content-type", "date", "server"}
+
+
+class OwnerLost(Interrupted):
+    outcome = "lost"
+
+
+class ForwardedCall(Running):
+    """Unlike a forwarded stream, it is waited for in a drain."""
+
+
+class Forward:
+    def __init__(self, peers: Peers, request: web.BaseRequest, body: bytes, outlet: HttpOutlet) -> None:
+        self._peers = peers
+        self._request = request
+        self._body = body
+        self._outlet = outlet
+        self._arrived = False
+
+    async def to(self, owner: str) -> Reply | None:
+        """None if the owner is gone and nothing ran."""
+        attempts = 2 if self._request.get(HOPS, 0) < _MAX_HOPS else 0  # the first may meet a stale connection
+        while await self._peers.is_alive(owner):
+            if not attempts:
+                metrics.FORWARDS.labels("refused").inc()
+                message = "No process of the gateway took the request, so it did not run"
+                raise Unavailable(message, headers={"Retry-After": "1"})
+            attempts -= 1
+            if reply := await self._attempt(owner):
+                return reply
+            self._peers.doubt(owner)
+            if self._arrived:
+                metrics.FORWARDS.labels("lost").inc()
+                raise OwnerLost(
+                    "The call was lost with the gateway process that held it. "
+                    "It may have run, and was not run again"
+                )
+        metrics.FORWARDS.labels("gone").inc()
+        return None
+
+    async def _attempt(self, owner: str) -> Reply | None:
+        """Without a body the request is a GET or a DELETE, which may be repeated."""
+        try:
+            async with self._peers.send(
+                owner, self._request, self._held_back() if self._body else None
+            ) as response:
+                return None if response.status == MISDIRECTED else await self._relay(response)
+        except (aiohttp.ClientError, TimeoutError):
+            return None
+
+    async def _held_back(self) -> AsyncIterator[bytes]:
+        self._arrived = True
+        yield self._body
+
+    async def _relay(self, response: aiohttp.ClientResponse) -> Reply:
+        self._arrived, outlet = True, self._outlet
+        metrics.FORWARDS.labels("delivered").inc()
+        headers = {n: v for n, v in end_to_end(response.headers).items() if n.lower() not in _WRITTEN_AFRESH}
+        if response.content_type != "text/event-stream":
+            return Reply(await response.read() or None, response.status, headers)
+        outlet.headers |= headers
+        outlet.is_open = True
+        async for events in _whole_events(response.content):
+            await outlet.drained()
+            outlet.write(events)
+        return Reply(None)
+
+
+async def _whole_events(stream: aiohttp.StreamReader) -> AsyncIterator[bytes]:
+    """Never half an event, so that an error can follow whatever came before a break."""
+    pending = bytearray()
+    async for chunk in stream.iter_any():
+        searched = max(len(pending) - 1, 0)
+        pending += chunk
+        if (end := pending.rfind(b"\n\n", searched)) >= 0:
+            yield bytes(pending[: end + 2])
+            del pending[: end + 2]
