@@ -1,7 +1,7 @@
 """A call, its result, and the interface that backends and stages share."""
 
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, TypeVar
 
 import msgspec
@@ -90,6 +90,12 @@ class Result:
             self._derived[key] = compute()
         value: T = self._derived[key]
         return value
+
+    def renewed(self, fresh_until: float) -> "Result":
+        """The same with another lifetime. They share what is derived, which must not depend on it."""
+        twin = replace(self, fresh_until=fresh_until)
+        twin._derived = self._derived = self._derived if self._derived is not None else {}
+        return twin
 
     def size(self) -> int:
         return sum(len(key) + len(value) for key, value in self.fields.items())

@@ -7,12 +7,7 @@ from gateway.protocol import codec, errors, names
 from gateway.protocol.codec import Fields
 from gateway.protocol.errors import InvalidParams
 
-_KIND_OF = {
-    names.CALL_TOOL: "tools",
-    names.GET_PROMPT: "prompts",
-    names.READ_RESOURCE: "resources",
-    "resources/subscribe": "resources",
-}
+_KIND_OF = {names.CALL_TOOL: "tools", names.GET_PROMPT: "prompts", names.READ_RESOURCE: "resources"}
 _KIND_OF_REFERENCE = {"ref/prompt": "prompts", "ref/resource": "resources"}
 
 

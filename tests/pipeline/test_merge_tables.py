@@ -74,5 +74,11 @@ async def test_a_cached_list_stays_one_object_through_every_stage():
     assert await merge.call(listing) is first
     assert first.fresh_until == upstreams["b"].result.fresh_until
 
+    first.derived("encoding", lambda: "made once")
     upstreams["a"].result = Cached(10).result
-    assert await merge.call(listing) is not first
+    fetched_again = await merge.call(listing)
+    assert fetched_again.fresh_until == upstreams["a"].result.fresh_until
+    assert fetched_again.derived("encoding", str) == "made once"
+
+    upstreams["a"].result = Result(codec.to_fields({"tools": [{"name": "other"}]}))
+    assert b"a_other" in bytes((await merge.call(listing)).fields["tools"])

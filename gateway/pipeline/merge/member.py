@@ -43,7 +43,7 @@ class Remembered:
             self._memory.keep((self, method, audience), result, time.monotonic() + seconds)
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Listing:
     items: dict[str, codec.Raw]
     """By merged name, URI or URI template."""
@@ -87,7 +87,7 @@ class Member:
         if before and field not in before.fields and before.fresh_until > time.monotonic():
             return before
         try:
-            return await self.handler.call(call)
+            listed = await self.handler.call(call)
         except RpcError as error:
             if type(error) is not RpcError and error.code != METHOD_NOT_FOUND:
                 raise
@@ -95,6 +95,9 @@ class Member:
             if error.code != METHOD_NOT_FOUND and call.method.partition("/")[0] in capabilities_of(found):
                 raise
             return found.derived("no list", lambda: Result({}, "complete", found.fresh_until, found.public))
+        if before and before is not listed and before.fields == listed.fields:
+            listed.derived(self._key(call.method), lambda: self.listing(call.method, before))
+        return listed
 
     async def own_name(self, method: str, caller: Caller, exposed: str) -> str | None:
         """The server's name for a tool or prompt. It is asked only if this caller's last list lacks it."""
@@ -105,7 +108,10 @@ class Member:
         return self.listing(method, listed).own_names.get(exposed)
 
     def listing(self, method: str, listed: Result) -> Listing:
-        return listed.derived((self._namespace, self.prefix, method), lambda: self._read(method, listed))
+        return listed.derived(self._key(method), lambda: self._read(method, listed))
+
+    def _key(self, method: str) -> Hashable:
+        return self._namespace.prefixes, self.prefix, method
 
     def _read(self, method: str, listed: Result) -> Listing:
         field, id_field = names.LISTS[method]

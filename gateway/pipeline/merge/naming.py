@@ -13,12 +13,12 @@ class Namespace:
     """A name belongs to the longest prefix that it starts with, so no backend can shadow another's."""
 
     def __init__(self, prefixes: Iterable[str]) -> None:
-        self._prefixes = frozenset(prefixes)
-        self._lengths = sorted({len(prefix) for prefix in self._prefixes}, reverse=True)
+        self.prefixes = frozenset(prefixes)
+        self._lengths = sorted({len(prefix) for prefix in self.prefixes}, reverse=True)
 
     def prefix_of(self, exposed: str) -> str | None:
         for length in self._lengths:
-            if exposed[:length] in self._prefixes:
+            if exposed[:length] in self.prefixes:
                 return exposed[:length]
         return None
 

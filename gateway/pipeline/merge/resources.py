@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import re
 from collections.abc import Iterator, Mapping
 
@@ -32,10 +33,10 @@ class Links:
         self._node = node
         self._seen: TTLCache[str, str] = TTLCache(_MAX_LINKS, _LINK_TTL)
 
-    async def note(self, caller: Caller, backend: str, result: Result) -> None:
-        uris = result.derived("links", lambda: list(dict.fromkeys(_uris_in(result.fields))))
-        keys = (_link_key(caller, uri) for uri in uris[:_MAX_LINKS_PER_RESULT])
-        news = [key for key in keys if self._seen.get(key) != backend]
+    async def note(self, call: Call, result: Result) -> None:
+        uris = itertools.islice(_uris_in(result.fields), _MAX_LINKS_PER_RESULT)
+        news = {_link_key(call.caller, uri) for uri in uris if uri != call.name}
+        backend = call.served.backend
         self._seen.update(dict.fromkeys(news, backend))
         if news and self._node.shared:
             with contextlib.suppress(Unavailable):  # the store reports it, and the result is worth more
@@ -63,14 +64,14 @@ def may_hold_links(result: Result) -> bool:
     return False
 
 
-def _uris_in(fields: Fields) -> Iterator[str]:
+def _uris_in(fields: Fields, depth: int = 3) -> Iterator[str]:
     """Links and embedded resources, in the result of a tool, a prompt, a read or a task."""
     if uri := codec.text(fields.get("uri")):
         yield uri
     for key in ("content", "messages", "contents", "resource", "result"):
-        if key in fields:
+        if depth and key in fields:
             for item in codec.items(fields[key]) or [fields[key]]:
-                yield from _uris_in(codec.fields(item) or {})
+                yield from _uris_in(codec.fields(item) or {}, depth - 1)
 
 
 class _Table:

@@ -15,35 +15,30 @@ from gateway.protocol.codec import Fields
 UNAVAILABLE = "eragate/unavailable"
 """The `_meta` key that names the backends which did not answer."""
 PARTIAL_TTL = 5.0
+_KEPT_WHEN_STALE = 300.0
 _NEED_NO_METHODS = {names.TASKS_EXTENSION, "io.modelcontextprotocol/ui"}
 """Extensions that work through the methods which the merge can route."""
 
 
 def joined(method: str, answers: Answers, memory: Memory) -> Result:
-    """The same object for as long as its parts are, so that its encodings are made once."""
+    """Built and encoded once for as long as its parts say the same, even if they have no TTL."""
+    now, parts = time.monotonic(), answers.results
     absences = tuple((member, error.outcome) for member, error in answers.absent.items())
-    key = method, tuple(answers.results.items()), absences
-    if known := memory.recall(key):
-        return known
-    parts = answers.results.values()
-    result = Result(
-        _discovery(answers) if method == names.DISCOVER else _list(method, answers),
-        fresh_until=min(part.fresh_until for part in parts),
-        public=all(part.public for part in parts) and not absences,
-        server_info=GATEWAY_CLIENT.info,
-    )
-    soon = time.monotonic() + PARTIAL_TTL
+    fresh_until = min(part.fresh_until for part in parts.values())
     if absences:
-        result.fresh_until = min(result.fresh_until, soon)
-        unavailable = [
-            {"backend": member.name, "reason": reason, "stale": member in answers.results}
-            for member, reason in absences
-        ]
-        result.fields["_meta"] = codec.raw({UNAVAILABLE: unavailable})
-    # A stale part stays the same object, while one that just has no TTL is never seen again.
-    present = [part.fresh_until for member, part in answers.results.items() if member not in answers.absent]
-    memory.keep(key, result, min(*present, soon) if absences and present else result.fresh_until)
-    return result
+        fresh_until = min(fresh_until, now + PARTIAL_TTL)
+    public = all(part.public for part in parts.values()) and not absences
+    contents = [(m, m.listing(method, part) if method in names.LISTS else part) for m, part in parts.items()]
+    key = method, public, absences, *contents
+    result = memory.recall(key)
+    if result is None:
+        fields = _discovery(answers) if method == names.DISCOVER else _list(method, answers)
+        if absences:
+            unavailable = [{"backend": m.name, "reason": why, "stale": m in parts} for m, why in absences]
+            fields["_meta"] = codec.raw({UNAVAILABLE: unavailable})
+        result = Result(fields, "complete", fresh_until, public, GATEWAY_CLIENT.info)
+        memory.keep(key, result, max(fresh_until, now) + _KEPT_WHEN_STALE)
+    return result if result.fresh_until == fresh_until else result.renewed(fresh_until)
 
 
 def owners(method: str, answers: Answers) -> dict[str, Member]:

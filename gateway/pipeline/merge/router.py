@@ -50,7 +50,7 @@ class Merge:
         else:
             return await self._for_all(call)
         if may_hold_links(result):
-            await self._links.note(call.caller, call.served.backend, result)
+            await self._links.note(call, result)
         return result
 
     def _pinned(self, call: Call) -> Member:
