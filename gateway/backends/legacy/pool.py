@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterator
 
 from gateway.backends.legacy.handshake import Handshake
@@ -25,8 +25,8 @@ class Pool:
         self._handshake = handshake
         self._new_session = new_session
         self._slots: set[Slot] = set()
-        self._lendable: dict[Hashable, dict[Slot, None]] = {}
-        """By key, most recently returned last."""
+        self._lendable: dict[Hashable, OrderedDict[Slot, None]] = {}
+        """By key: first those that a call has to itself, and last the one most recently returned."""
         self._idle: dict[Slot, float] = {}
         """When each fell idle, oldest first."""
         self._count = Headcount(server.settings)
@@ -58,21 +58,26 @@ class Pool:
         return slot
 
     def _lend(self, key: Hashable, caller: Caller, use: Use) -> Slot | None:
-        for slot in reversed(self._lendable.get(key, {})):
-            # A pinned conversation must meet the loss of its state, not a fresh session.
-            if slot.session.greeting and not slot.session.usable and not slot.pinned:
-                continue
-            if slot.admits(use):
-                break
-            if caller.conversation:
-                return None
-        else:
-            if not (opened := self._open(key, caller)):
-                return None
-            slot = opened
+        slot = self._candidate(key, use) or self._open(key, caller)
+        if slot is None or not slot.admits(use):
+            return None
         self._idle.pop(slot, None)
         slot.enter(use)
+        if slot.exclusive:
+            self._lendable[key].move_to_end(slot, last=False)
         return slot
+
+    def _candidate(self, key: Hashable, use: Use) -> Slot | None:
+        """A session that admits the call, or the one of its conversation, for which it has to wait."""
+        for slot in reversed(self._lendable.get(key, ())):
+            # A pinned conversation must meet the loss of its state, not a fresh session.
+            if not slot.session.usable and slot.session.greeting and not slot.pinned:
+                continue
+            if slot.session.conversation or slot.admits(use):
+                return slot
+            if slot.exclusive:  # so are all the rest, and there may be thousands
+                break
+        return None
 
     def _open(self, key: Hashable, caller: Caller) -> Slot | None:
         owner, vacated = caller.identity.key, None
@@ -87,7 +92,7 @@ class Pool:
         slot.opening = self._tasks.spawn(self._shake_hands(slot, vacated))
         slot.session.on_end = lambda: self.retire(slot, "lost")
         self._slots.add(slot)
-        self._lendable.setdefault(key, {})[slot] = None
+        self._lendable.setdefault(key, OrderedDict())[slot] = None
         self._count.add(owner)
         if conversation := caller.conversation:
             conversation.on_end(self, lambda: self._retire_key(key, "ended"))
@@ -160,8 +165,7 @@ class Pool:
         elif unused and type(slot.key) is object:
             self.retire(slot, "isolated")
         else:
-            group = self._lendable[slot.key]
-            group[slot] = group.pop(slot)
+            self._lendable[slot.key].move_to_end(slot, last=not slot.exclusive)
             if unused:
                 self._idle[slot] = time.monotonic()
         if self._waiting:
@@ -192,7 +196,7 @@ class Pool:
 
     def _unlist(self, slot: Slot) -> None:
         self._idle.pop(slot, None)
-        group = self._lendable.get(slot.key, {})
+        group = self._lendable.get(slot.key, OrderedDict())
         group.pop(slot, None)
         if not group:
             self._lendable.pop(slot.key, None)
