@@ -2,8 +2,9 @@
 
 import itertools
 import time
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
+from typing import TypeVar
 
 from cachetools import TLRUCache, TTLCache
 
@@ -13,11 +14,21 @@ from gateway.protocol import codec, names
 from gateway.protocol.errors import BackendFailure, Denied
 from gateway.telemetry import metrics
 
+T = TypeVar("T")
+
 RELAYED_TOKEN_TTL = 60.0
 """Only the backend can say whether a relayed token is still good, so it is asked at least this often."""
 _LAST_GOOD_TTL = 3600.0
 _ENTRY_OVERHEAD = 1024
 _generations = itertools.count()
+
+
+def look_up(cache: Mapping[Hashable, T], key: Hashable) -> T | None:
+    """As `cache.get(key)`, which in cachetools' timed caches costs three times as much."""
+    try:
+        return cache[key]
+    except KeyError:
+        return None
 
 
 @dataclass(slots=True)
@@ -83,7 +94,7 @@ class Cache:
         public_key: Hashable = subject, caller.client.capabilities_key
         if _has_relayed_token(call):  # what was fetched with it stays with it
             private_key, public_key = (private_key, self._purged.get(caller.identity.cache_key)), None
-        entry = self.memory.get(private_key) or self.memory.get(public_key)
+        entry = look_up(self.memory, private_key) or look_up(self.memory, public_key)
         generation = self._generation[call.method]
         if (
             entry

@@ -8,6 +8,7 @@ from cachetools import TTLCache
 
 from gateway.exchange import Call, Handler, Result, ToolFacts
 from gateway.exchange.call import PLAIN_TOOL
+from gateway.pipeline.cache import look_up
 from gateway.protocol import codec, errors, headers, names, results
 from gateway.protocol.errors import Denied, LimitReached, RpcError, Unreachable
 
@@ -36,7 +37,7 @@ class Definitions:
             if call.method == names.LIST_TOOLS and call.served.cache != "hit":
                 self._indexes[call.caller.view] = _index_of(result)
             return result
-        index = self._indexes.get(call.caller.view)
+        index = look_up(self._indexes, call.caller.view)
         if index is None:
             index = await self._fetch(call, fresh=False)
         call.served.tool = tool = index.get(call.name or "", PLAIN_TOOL)

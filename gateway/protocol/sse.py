@@ -3,6 +3,7 @@
 from gateway.protocol import codec
 
 KEEP_ALIVE = b": keep-alive\n\n"
+_LF, _CR, _COLON = b"\n\r:"  # as numbers, which `in` finds at a third of the cost
 
 
 class TooLarge(Exception):
@@ -25,21 +26,21 @@ class Lines:
         self._after_cr = False
 
     def feed(self, chunk: bytes) -> list[bytes]:
-        if not chunk:
-            return []
-        if self._after_cr:
-            chunk = chunk.removeprefix(b"\n")
-        self._after_cr = chunk.endswith(b"\r")
+        if _CR in chunk or (self._after_cr and chunk):
+            rest = chunk.removeprefix(b"\n") if self._after_cr else chunk
+            self._after_cr = chunk.endswith(b"\r")
+            chunk = rest.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        may_be_too_large = self._size + len(chunk) > self._limit
         # Searching is far quicker than splitting, and most chunks of a large line hold no break.
-        lines = chunk.splitlines() if b"\n" in chunk or b"\r" in chunk or not chunk else [chunk]
-        tail = lines.pop() if lines and not chunk.endswith((b"\n", b"\r")) else b""
+        lines = chunk.split(b"\n") if _LF in chunk else [chunk]
+        tail = lines.pop()
         if lines and self._partial:
             lines[0] = b"".join((*self._partial, lines[0]))
             self._partial, self._size = [], 0
         if tail:
             self._partial.append(tail)
             self._size += len(tail)
-        if self._size > self._limit or (lines and max(map(len, lines)) > self._limit):
+        if may_be_too_large and max([self._size, *map(len, lines)]) > self._limit:
             raise TooLarge
         return lines
 
@@ -77,11 +78,9 @@ class Parser:
         return events
 
     def _read_field(self, line: bytes) -> None:
-        colon = line.find(b":")
-        if colon < 0:
-            name, value = line, b""
-        else:
-            name, value = line[:colon], line[colon + 1 + line.startswith(b" ", colon + 1) :]
+        name, _, value = line.partition(b": ")  # the usual spelling, which takes one copy of a large value
+        if _COLON in name:
+            name, _, value = line.partition(b":")
         if name == b"data":
             self._size += len(value) + bool(self._data)
             if self._size > self._limit:

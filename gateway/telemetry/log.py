@@ -21,6 +21,8 @@ from gateway.protocol import codec
 _LEVELS = {"debug": 10, "info": 20, "warning": 30, "error": 40}
 _MAX_WAITING_LINES = 50_000
 _FLUSH_INTERVAL = 0.05
+_BATCH = 500
+_ATOMIC_WRITE = 4096
 _BARE_WORD = re.compile(r"[\w./:@+-]+", re.ASCII)
 
 
@@ -72,11 +74,12 @@ class _Writer:
     def _flush(self) -> None:
         # Unbuffered and in whole lines of at most a pipe's atomic write, so that workers never interleave.
         with self._writing, contextlib.suppress(OSError), open(2, "wb", 0, closefd=False) as stream:
-            batch = bytearray()
-            while self._waiting or batch:
-                while self._waiting and (not batch or len(batch) + len(self._waiting[0]) < 4096):
-                    batch += self._waiting.popleft() + b"\n"
-                del batch[: stream.write(batch) or 0]
+            while self._waiting:
+                lines = [self._waiting.popleft() for _ in range(min(len(self._waiting), _BATCH))]
+                text, start = b"\n".join(lines) + b"\n", 0
+                while start < len(text):
+                    last = max(text.rfind(b"\n", start, start + _ATOMIC_WRITE), text.index(b"\n", start))
+                    start += stream.write(text[start : last + 1]) or 0
 
     def _finish(self) -> None:
         """Lets the thread write what is left, unless nobody reads it."""

@@ -51,6 +51,8 @@ def read_subject(request: Request) -> Mapping[str, str] | None:
     if sent is None or name is None:
         return None
     headers.check(sent, headers.NAME, name)
+    if headers.PARAM_PREFIX not in " ".join(sent).lower():
+        return {}
     mirrored = {key.lower(): value for key, value in sent.items() if key[:10].lower() == headers.PARAM_PREFIX}
     for key, value in mirrored.items():
         headers.check_characters(key, value)
