@@ -75,9 +75,3 @@ CLIENTS = {
 
 def call(name, /, **arguments):
     return "tools/call", {"name": name, "arguments": arguments}
-
-
-def text_of(result):
-    """All the text of a tool result that is not an error."""
-    assert not result.get("isError"), result
-    return "\n".join(block["text"] for block in result["content"] if block["type"] == "text")
