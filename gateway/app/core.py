@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable
 from typing import Self
 
+from gateway.app.gates import Gates
 from gateway.app.routes import build_routes
 from gateway.app.stages import Stages
 from gateway.app.upstreams import Upstreams
-from gateway.auth.relay import Relay
 from gateway.cluster import Node, Seat
 from gateway.concurrency import Tasks
 from gateway.config import Limits, Settings
@@ -46,6 +46,7 @@ class Core:
         front = self.front
         front.node = await Node.start(self.settings, self.http.handle, self._seat)
         front.node.store.subscribe(self.dispatcher.legacy.sessions.heard)
+        self._gates = Gates(front.node)
         self.upstreams = upstreams = Upstreams(front.node, front.limits)
         self.stages = Stages(front.node)
         try:
@@ -67,15 +68,23 @@ class Core:
         if memory.maxsize != settings.limits.cache_size:
             memory = Memory(settings.limits.cache_size)
         handlers = self.stages.build(settings, planned, memory)
-        routes, guard, gate = build_routes(handlers, planned), Guard(settings), Relay()
+        routes, guard = build_routes(handlers, planned), Guard(settings)
 
+        if settings.auth and not settings.auth.admits_all_of(self.settings.auth):
+            self.front.streams.abort_all(Stopping("The gateway's authentication has changed"))
         self.settings = settings
         for name in Limits.model_fields:
             setattr(self.front.limits, name, getattr(settings.limits, name))
         log.configure(settings.log.level, settings.log.format)
         self.upstreams.memory = memory
         self.upstreams.switch_to(planned)
-        self.front.routes, self.http.guard, self.http.gate = routes, guard, gate
+        self.front.routes, self.http.guard = routes, guard
+        self.http.gate = self._gates.build(settings)
+
+    def listens_at(self, url: str) -> None:
+        """Without `public_url` the gate speaks of this URL, which is known only once the port is open."""
+        self._gates.listens_at = url
+        self.http.gate = self._gates.build(self.settings)
 
     async def _sweep(self) -> None:
         while True:
@@ -122,4 +131,5 @@ class Core:
         await front.flights.close(grace=1)
         await self.stages.close()
         await self.upstreams.close()
+        await self._gates.close()
         await front.node.close()

@@ -16,7 +16,7 @@ from gateway.app.core import Core
 from gateway.app.listener import Listener
 from gateway.cluster import Seat
 from gateway.config import ConfigError, Settings
-from gateway.frontends.http.guard import is_loopback
+from gateway.config.types import is_loopback
 from gateway.telemetry import log, metrics
 
 
@@ -55,6 +55,7 @@ class Gateway:
             await stack.enter_async_context(self.core)
             _, public_socket, admin_socket = self._post or (None, None, None)
             await self._public.open("port", settings.host, settings.port, settings.tls, public_socket)
+            self.core.listens_at(self._public.url)
             await admin.open(
                 "admin_port", settings.admin_host or settings.host, settings.admin_port, bound=admin_socket
             )
@@ -101,7 +102,7 @@ class Gateway:
 
 
 def announce(settings: Settings, url: str, admin_url: str) -> None:
-    if not is_loopback(settings.host):
+    if not settings.auth and not is_loopback(settings.host):
         log.warning("no_auth", message="Listening beyond loopback with no 'auth:', so anyone can call")
     log.info("ready", url=url, admin_url=admin_url, version=__version__)
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from gateway.backends.backend import Backend
 from gateway.backends.server import Server
+from gateway.cluster import Node
 from gateway.config import BackendSettings, Limits
 from gateway.exchange import Call, Handler, Result
 from gateway.pipeline.cache import Cache, Memory
@@ -20,6 +21,7 @@ class Upstream:
         limits: Limits,
         memory: Memory,
         stays: Stays,
+        node: Node,
         announce: Callable[[str, str], None],
     ) -> None:
         """`announce` tells the other processes of a backend's change notification."""
@@ -31,7 +33,12 @@ class Upstream:
             self.invalidate(notification)
             announce(name, notification)
 
-        self.backend = Backend(Server(name, settings, limits, on_change))
+        server = Server(name, settings, limits, on_change)
+        if settings.oauth:
+            from gateway.auth.outbound.credentials import credentials_for
+
+            server.credentials = credentials_for(name, settings, node)
+        self.backend = Backend(server)
         self.cache = Cache(name, memory, self.backend)
         self._definitions = Definitions(self.cache, settings.startup_timeout)
         self.subscriptions = Subscriptions(self._definitions, limits, self.invalidate)

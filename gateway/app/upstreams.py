@@ -38,7 +38,9 @@ class Upstreams:
                 planned[name] = kept
                 continue
             try:
-                planned[name] = Upstream(name, backend, self._limits, self.memory, self.stays, self._announce)
+                planned[name] = Upstream(
+                    name, backend, self._limits, self.memory, self.stays, self._node, self._announce
+                )
             except OSError as error:
                 raise ConfigError(f"backends.{name}.tls: cannot use these files: {error}") from None
         return planned

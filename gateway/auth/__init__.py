@@ -18,10 +18,10 @@ class Gate(Protocol):
         """Answers a request for one of the gate's own paths, such as its metadata."""
 
 
-def forwarded_headers(request: web.BaseRequest, route: Route) -> dict[str, str]:
+def forwarded_headers(request: web.BaseRequest, route: Route, but: str = "") -> dict[str, str]:
     found = {}
     for name in route.forwarded_headers:
-        if values := request.headers.getall(name, None):
+        if name != but and (values := request.headers.getall(name, None)):
             found[name] = ", ".join(values)
             if not found[name].isprintable():
                 raise BadRequest(f"The {name} header holds characters that cannot be forwarded")

@@ -50,7 +50,7 @@ class Backend:
             call.served.repeatable = any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
         try:
             return await self._once_it_is_up(call)
-        except Interrupted:
+        except (Interrupted, errors.TokenOutdated):
             if call.method == names.LISTEN or not (call.served.repeatable or call.method in names.READ_ONLY):
                 raise
         return await self._once_it_is_up(call)

@@ -2,9 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from gateway.config import BackendSettings, Limits
 from gateway.protocol.errors import BackendFailure, Interrupted, RpcError, Unavailable
+
+if TYPE_CHECKING:
+    from gateway.auth.outbound.credentials import Credentials
 
 UNKNOWN_OUTCOME = "; the outcome of the request is unknown"
 
@@ -16,6 +20,7 @@ class Server:
     limits: Limits
     on_change: Callable[[str], None]
     """Told the method of each change notification."""
+    credentials: "Credentials | None" = None
     may_have_changed: bool = False
     """A session or a process was lost, so the server may have been replaced by another version."""
     closed: bool = False

@@ -5,11 +5,14 @@ import click
 from gateway import __version__
 from gateway.cli.check import check
 from gateway.cli.demo import demo
+from gateway.cli.login import login
 from gateway.cli.serve import serve
 from gateway.cli.stdio import stdio
 
 
-@click.group(commands=[serve, demo, check, stdio], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    commands=[serve, demo, check, login, stdio], context_settings={"help_option_names": ["-h", "--help"]}
+)
 @click.version_option(__version__, message="eragate %(version)s")
 def main() -> None:
     """A gateway for the Model Context Protocol: one URL, any client, any server, any revision."""

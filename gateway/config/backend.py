@@ -5,7 +5,9 @@ import shlex
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+from yarl import URL
 
+from gateway.config.auth import BackendOAuth
 from gateway.config.policy import Filters
 from gateway.config.types import (
     Count,
@@ -33,7 +35,7 @@ _OWN_HEADERS = {
     "transfer-encoding",
 }
 _ONLY_WITH = {
-    "url": ("transport", "headers", "forward_headers", "tls", "connect_timeout"),
+    "url": ("transport", "headers", "forward_headers", "identity_header", "oauth", "tls", "connect_timeout"),
     "command": ("env", "cwd"),
 }
 _ONLY_FOR_LEGACY = ("sessions", "max_sessions", "max_sessions_per_caller", "roots", "cache", "transport")
@@ -87,6 +89,8 @@ class BackendSettings(Filters):
     transport: Literal["auto", "http", "sse"] = "auto"
     headers: dict[HeaderName, HeaderValue] = Field(default={}, repr=False)
     forward_headers: Annotated[list[HeaderName], OneOrMany] = []
+    identity_header: HeaderName | None = None
+    oauth: BackendOAuth | None = None
     tls: BackendTls | None = None
 
     sessions: Literal["pooled", "sticky", "isolated", "handles"] = "pooled"
@@ -152,6 +156,15 @@ class BackendSettings(Filters):
             raise ValueError(f"'{min(idle)}' does nothing with 'era: modern'")
         if "handles" in given and self.sessions != "handles":
             raise ValueError("'handles' does nothing without 'sessions: handles'")
+        return self
+
+    @model_validator(mode="after")
+    def _one_source_for_each_header(self) -> Self:
+        taken = {name.lower() for name in (*self.headers, *self.forward_headers)}
+        if self.oauth and ("authorization" in taken or URL(self.url or "").user):
+            raise ValueError("'oauth' sets Authorization, and so does 'headers' or the user in 'url'")
+        if (self.identity_header or "").lower() in taken | _OWN_HEADERS | {"authorization", "host"}:
+            raise ValueError("'identity_header' must be a header that nothing else sets or forwards")
         return self
 
     @property

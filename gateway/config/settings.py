@@ -8,6 +8,7 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import AfterValidator, Field, ValidationInfo, field_validator, model_validator
 from yarl import URL
 
+from gateway.config.auth import AuthSettings
 from gateway.config.backend import BackendSettings
 from gateway.config.policy import RateSetting, Rule
 from gateway.config.retirement import Retirement, Retirements
@@ -25,6 +26,7 @@ from gateway.config.types import (
     Section,
     Size,
     Timeout,
+    is_loopback,
 )
 from gateway.protocol.revisions import LEGACY
 
@@ -143,6 +145,7 @@ class Settings(Section):
     backends: Annotated[
         dict[Annotated[str, AfterValidator(_backend_name)], BackendSettings], Field(min_length=1)
     ]
+    auth: AuthSettings | None = None
     policy: list[Rule] = []
     limits: Limits = Field(default_factory=Limits)
     retire: Retirements = {}
@@ -167,6 +170,28 @@ class Settings(Section):
             if "backends" in info.data and not fnmatch.filter(info.data["backends"], pattern):
                 raise ValueError(f"no backend is named '{pattern}'")
         return rules
+
+    @field_validator("auth")
+    @classmethod
+    def _not_open_by_accident(cls, auth: AuthSettings | None) -> AuthSettings:
+        if auth is None:
+            raise ValueError("give 'api_keys', 'jwt' or 'bridge'")
+        return auth
+
+    @model_validator(mode="after")
+    def _credentials_can_be_had(self) -> Self:
+        has_users = self.auth and self.auth.has_users
+        if has_users and not self.public_url and not is_loopback(self.host):
+            raise ValueError("beyond loopback, 'auth.jwt' and 'auth.bridge' need 'public_url'")
+        for name, backend in self.backends.items():
+            grant = backend.oauth and backend.oauth.grant
+            if backend.identity_header and not self.auth:
+                raise ValueError(f"backends.{name}.identity_header needs 'auth:', which verifies the name")
+            if grant == "token_exchange" and not has_users:
+                raise ValueError(f"backends.{name}.oauth: an exchange needs 'auth.jwt' or 'auth.bridge'")
+            if grant == "login" and not (self.store or self.state_dir):
+                raise ValueError(f"backends.{name}.oauth: a login needs 'state_dir' or 'store' to be kept in")
+        return self
 
     @field_validator("store")
     @classmethod

@@ -1,5 +1,6 @@
 """The kinds of value that settings have. A file gives only text; these types say what it means."""
 
+import ipaddress
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -35,6 +36,13 @@ _bytes = _quantity(
     {"": 1, "b": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "kib": 2**10, "mib": 2**20, "gib": 2**30},
     "a size such as 512KiB or 16MiB",
 )
+
+
+def is_loopback(host: str | None) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
+    except ValueError:
+        return False
 
 
 def _http_url(value: str) -> str:

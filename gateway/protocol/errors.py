@@ -158,6 +158,10 @@ class CredentialsRefused(BackendFailure):
     """The backend refused credentials that the client did not choose and cannot mend."""
 
 
+class TokenOutdated(CredentialsRefused):
+    """The backend refused the gateway's token, and the next request will have another."""
+
+
 class Rejected(BackendFailure):
     """The backend turned the HTTP request away with a 4xx, before it ran."""
 

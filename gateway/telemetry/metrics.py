@@ -70,6 +70,12 @@ SUNSET = Reading("sunset_timestamp_seconds", "The announced end of a revision.",
 WORKER_RESTARTS = _counter("worker_restarts_total", "Workers started in place of a dead one.")
 WORKERS = Reading("workers", "Workers that are running, under --workers.")
 STORE_UP = Reading("store_up", "Whether the store could last be reached.")
+AUTH_REFUSALS = _counter("auth_refusals_total", "Requests refused for their token.", "reason")
+KEY_FETCHES = _counter("auth_key_fetches_total", "Fetches of an issuer's signing keys.", "outcome")
+TOKEN_REQUESTS = _counter("backend_tokens_total", "Attempts to get a backend's token.", "backend", "outcome")
+BRIDGE_GRANTS = _counter(
+    "bridge_grants_total", "Logins and refreshes at the bridge.", "registration", "grant"
+)
 CACHE_SIZE = Reading("cache_bytes", "Size of the cache.")
 BACKEND_SESSIONS = Reading(
     "backend_sessions", "Backend sessions, and calls waiting for one.", "backend", "state"

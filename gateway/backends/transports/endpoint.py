@@ -3,8 +3,10 @@
 import asyncio
 import socket
 import ssl
+import string
 import sys
 from collections.abc import Mapping
+from urllib.parse import quote
 
 import aiohttp
 from yarl import URL
@@ -16,7 +18,7 @@ from gateway.backends.transports import failures
 from gateway.config.backend import BackendTls
 from gateway.exchange import Caller
 from gateway.exchange.caller import GATEWAY_CALLER
-from gateway.protocol.errors import (
+from gateway.protocol.errors import CredentialsRefused, (
     BackendFailure,
     Interrupted,
     RpcError,
@@ -25,6 +27,7 @@ from gateway.protocol.errors import (
 
 # Below the 5 s of Node and uvicorn, so that a server does not close a connection just as it is reused.
 _KEEP_ALIVE = 4.0
+_AS_THEY_ARE = string.punctuation.replace("%", "")
 _MAX_REDIRECTS = 3
 _MAX_HEADER = 64 * 1024
 
@@ -62,7 +65,7 @@ class Endpoint:
             "accept-encoding": "identity",
             **{name.lower(): value for name, value in settings.headers.items()},
         }
-        self._relays_credentials = "authorization" not in self._fixed and not self.url.user
+        self._relays_credentials = not ("authorization" in self._fixed or self.url.user or settings.oauth)
         self.forwarded_headers = {name.lower() for name in settings.forward_headers} - self._fixed.keys()
         if self._relays_credentials:
             self.forwarded_headers.add("authorization")
@@ -96,6 +99,10 @@ class Endpoint:
         for name, value in caller.identity.headers.items():
             if name in self.forwarded_headers:
                 headers[name] = value
+        if (named := self.server.settings.identity_header) and caller.identity.key:
+            headers[named] = quote(caller.identity.name, _AS_THEY_ARE)
+        if self.server.credentials:
+            headers |= await self.server.credentials.headers(caller.identity)
         target = url or self.url
         for _ in range(_MAX_REDIRECTS + 1):
             try:
@@ -153,9 +160,12 @@ class Endpoint:
         in_session: bool = False,
     ) -> RpcError:
         relayed = caller.identity.relayed and self._relays_credentials
-        return await failures.of_response(
+        failure = await failures.of_response(
             self.server, response, request_id, in_session=in_session, relayed=relayed
         )
+        if self.server.credentials and isinstance(failure, CredentialsRefused):
+            return await self.server.credentials.refusal(caller.identity, response)
+        return failure
 
     async def metadata(self, kind: str) -> bytes | None:
         """The server's well-known document of this kind, if it has one."""
@@ -180,3 +190,5 @@ class Endpoint:
     async def close(self) -> None:
         if self._http:
             await self._http.close()
+        if self.server.credentials:
+            await self.server.credentials.close()

@@ -1,23 +1,16 @@
 """Refuses requests that a web page could make a browser send: by its `Origin`, or by a rebound `Host`."""
 
 import functools
-import ipaddress
 
 from aiohttp import web
 from yarl import URL
 
 from gateway.config import Settings
+from gateway.config.types import is_loopback
 from gateway.protocol import headers
 from gateway.protocol.errors import Denied
 
 _EXPOSED = ", ".join((headers.SESSION, "WWW-Authenticate", "Retry-After", "Deprecation", "Sunset"))
-
-
-def is_loopback(host: str | None) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
-    except ValueError:
-        return False
 
 
 @functools.lru_cache(maxsize=256)

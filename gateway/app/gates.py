@@ -1,0 +1,54 @@
+"""Builds the gate for each (re)load. What is known of an issuer outlives a reload that does not change it."""
+
+from typing import TYPE_CHECKING
+
+from yarl import URL
+
+from gateway.auth import Gate
+from gateway.auth.relay import Relay
+from gateway.cluster import Node
+from gateway.concurrency import Tasks
+from gateway.config import Settings
+from gateway.config.auth import JwtSettings
+
+if TYPE_CHECKING:
+    from gateway.auth.issuer import Issuer
+
+
+class Gates:
+    def __init__(self, node: Node) -> None:
+        self.listens_at = "http://localhost"
+        self._node = node
+        self._issuers: list[Issuer] = []
+        self._closing = Tasks()
+
+    def build(self, settings: Settings) -> Gate:
+        before, self._issuers = self._issuers, []
+        gate = self._resource_server(settings, before) if settings.auth else Relay()
+        for issuer in set(before) - set(self._issuers):
+            self._closing.spawn(issuer.close())
+        return gate
+
+    def _resource_server(self, settings: Settings, known: list["Issuer"]) -> Gate:
+        from gateway.auth.bridge.endpoints import Bridge
+        from gateway.auth.issuer import Issuer
+        from gateway.auth.resource import ResourceServer
+
+        def issuer_for(wanted: JwtSettings) -> Issuer:
+            same = (issuer for issuer in known + self._issuers if issuer.settings == wanted)
+            self._issuers.append(next(same, None) or Issuer(wanted))
+            return self._issuers[-1]
+
+        auth = settings.auth
+        assert auth
+        given = URL(settings.public_url or self.listens_at)  # in the spelling that clients will send back
+        url = str(given.origin()) + given.raw_path.rstrip("/").removesuffix("/mcp")
+        bridge = None
+        if auth.bridge:
+            bridge = Bridge(settings, url, issuer_for(JwtSettings(issuer=auth.bridge.issuer)), self._node)
+        return ResourceServer(auth, url, issuer_for(auth.jwt) if auth.jwt else None, bridge)
+
+    async def close(self) -> None:
+        for issuer in self._issuers:
+            await issuer.close()
+        await self._closing.close(grace=1)

@@ -1,0 +1,105 @@
+"""The bridge's URLs: who answers each, and how a refusal looks there."""
+
+import asyncio
+import contextlib
+from collections.abc import Collection, Iterable
+from typing import Any
+from urllib.parse import parse_qsl
+
+from aiohttp import web
+from yarl import URL
+
+from gateway.auth import oauth
+from gateway.auth.bridge.browser import Browser, page
+from gateway.auth.bridge.clients import GRANT_TYPES, Clients
+from gateway.auth.bridge.grants import Grants
+from gateway.auth.issuer import Issuer
+from gateway.auth.oauth import OAuthError
+from gateway.cluster import Node
+from gateway.config import Settings
+from gateway.protocol.errors import Unavailable
+
+_MAX_BODY = 16 * 1024
+_PAGES = {"/oauth/authorize": "GET", "/oauth/consent": "POST", "/oauth/callback": "GET"}
+
+
+class Bridge:
+    def __init__(self, settings: Settings, url: str, issuer: Issuer, node: Node) -> None:
+        assert settings.auth and settings.auth.bridge
+        bridge = settings.auth.bridge
+        exchanges = any(b.oauth and b.oauth.grant == "token_exchange" for b in settings.backends.values())
+        self.grants = Grants(bridge, issuer, node, exchanges)
+        self._clients = Clients(bridge, node.sealer)
+        self._browser = Browser(settings.auth, url, issuer, self._clients, self.grants, node.sealer)
+        metadata_path = URL(oauth.well_known(url, "oauth-authorization-server")).path
+        self._methods = {**_PAGES, metadata_path: "GET", "/oauth/token": "POST"}
+        self._metadata: dict[str, Any] = {
+            "issuer": url,
+            "authorization_endpoint": f"{url}/oauth/authorize",
+            "token_endpoint": f"{url}/oauth/token",
+            "response_types_supported": ["code"],
+            "grant_types_supported": GRANT_TYPES,
+            "code_challenge_methods_supported": ["S256"],
+            "token_endpoint_auth_methods_supported": ["none"],
+            "client_id_metadata_document_supported": True,
+            "authorization_response_iss_parameter_supported": True,
+        }
+        if bridge.dynamic_registration:
+            self._methods["/oauth/register"] = "POST"
+            self._metadata["registration_endpoint"] = f"{url}/oauth/register"
+
+    async def serve(self, request: web.BaseRequest, resources: Collection[str]) -> web.Response | None:
+        method = self._methods.get(request.path)
+        if method is None:
+            return None
+        if request.method != method:
+            return web.Response(status=405, headers={"Allow": method})
+        try:
+            response = await self._answer(request, resources)
+        except (OAuthError, Unavailable) as error:
+            code = error.code if isinstance(error, OAuthError) else None
+            if request.path in _PAGES:
+                response = page(400, problem=str(error))
+            else:
+                refusal = {"error": code or "temporarily_unavailable", "error_description": str(error)}
+                response = web.json_response(refusal, status=400 if code else 503)
+        response.headers["Cache-Control"] = "no-store"
+        return response
+
+    async def _answer(self, request: web.BaseRequest, resources: Collection[str]) -> web.Response:
+        match request.path:
+            case "/oauth/authorize":
+                return await self._browser.authorize(_once_each(request.query.items()), resources)
+            case "/oauth/consent":
+                return await self._browser.consent(await _form(request), request.cookies)
+            case "/oauth/callback":
+                return await self._browser.callback(_once_each(request.query.items()), request.cookies)
+            case "/oauth/register":
+                return web.json_response(self._clients.register(await _body(request)), status=201)
+            case "/oauth/token":
+                return web.json_response(await self.grants.redeem(await _form(request)))
+        return web.json_response(self._metadata)
+
+
+def _once_each(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
+    parameters: dict[str, str] = {}
+    for name, value in pairs:
+        if name in parameters:
+            raise OAuthError("a parameter is given twice", "invalid_request")
+        parameters[name] = value
+    return parameters
+
+
+async def _form(request: web.BaseRequest) -> dict[str, str]:
+    return _once_each(parse_qsl((await _body(request)).decode(errors="replace")))
+
+
+async def _body(request: web.BaseRequest) -> bytes:
+    body = b""
+    with contextlib.suppress(TimeoutError, web.RequestPayloadError):
+        async with asyncio.timeout(oauth.TIMEOUT):
+            while len(body) <= _MAX_BODY:
+                if not (chunk := await request.content.readany()):
+                    return body
+                body += chunk
+    raise OAuthError(f"the body must be at most {_MAX_BODY} bytes, and come at once", "invalid_request")

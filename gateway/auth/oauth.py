@@ -1,0 +1,226 @@
+"""The gateway as the client of an authorization server: discovery, token requests and the code flow."""
+
+import re
+import time
+from collections.abc import Mapping
+from typing import Any, TypeVar
+from urllib.parse import quote
+
+import aiohttp
+import msgspec
+from oauthlib.oauth2 import WebApplicationClient
+from yarl import URL
+
+from gateway import __version__
+
+T = TypeVar("T")
+
+TIMEOUT = 10.0
+_MAX_SIZE = 2**20
+_ASSUMED_LIFETIME = 3600.0
+_PARAMETER = re.compile(r'([\w-]+)\s*=\s*(?:"((?:[^"\\]|\\.)*)"|([^\s,]*))|([\w-]+)')
+
+
+class OAuthError(Exception):
+    """The message is for people, and quotes no token. `code` is set if a server gave a definite refusal."""
+
+    def __init__(self, message: str, code: str | None = None) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class Fetched(msgspec.Struct):
+    source: str
+    status: int
+    headers: Mapping[str, str]
+    body: bytes
+
+    def read(self, shape: type[T]) -> T:
+        if not 200 <= self.status < 300:
+            raise self._refusal()
+        try:
+            return msgspec.json.decode(self.body, type=shape, strict=False)
+        except (ValueError, RecursionError) as error:
+            raise OAuthError(f"{self.source} sent an unusable document: {error}") from None
+
+    def _refusal(self) -> OAuthError:
+        # Only the code is passed on: a description may quote the token that it refuses.
+        found = re.search(rb'"error"\s*:\s*"([a-z_]{1,40})"', self.body)
+        if found and self.status in (400, 401, 403):
+            return OAuthError(f"{self.source} refused: {found[1].decode()}", found[1].decode())
+        return OAuthError(f"{self.source} answered HTTP {self.status}")
+
+
+async def fetch(
+    url: str,
+    method: str = "GET",
+    *,
+    headers: Mapping[str, str] | None = None,
+    max_size: int = _MAX_SIZE,
+    seconds: float = TIMEOUT,
+    connector: aiohttp.BaseConnector | None = None,
+    **request: Any,
+) -> Fetched:
+    """One bounded exchange on a connection of its own. It follows no redirect."""
+    headers = {"accept": "application/json", "user-agent": f"eragate/{__version__}", **(headers or {})}
+    timeout = aiohttp.ClientTimeout(total=seconds)
+    try:
+        async with (
+            aiohttp.ClientSession(connector=connector, timeout=timeout) as http,
+            http.request(method, url, headers=headers, allow_redirects=False, **request) as response,
+        ):
+            body = bytearray()
+            async for chunk in response.content.iter_any():
+                body += chunk
+                if len(body) > max_size:
+                    raise OAuthError(f"{url} sent more than {max_size} bytes")
+            return Fetched(url, response.status, response.headers, bytes(body))
+    except TimeoutError:
+        raise OAuthError(f"{url} did not answer within {seconds:g} s") from None
+    except (aiohttp.ClientError, ValueError) as error:
+        raise OAuthError(f"{url} cannot be reached ({type(error).__name__})") from None
+
+
+async def first_found(urls: list[str], shape: type[T], **request: Any) -> T:
+    """The document at the first of several well-known places that has one."""
+    problems = []
+    for url in dict.fromkeys(urls):
+        fetched = await fetch(url, **request)
+        try:
+            return fetched.read(shape)
+        except OAuthError as error:
+            problems.append(str(error))
+    raise OAuthError("; ".join(problems))
+
+
+def well_known(url: str, name: str) -> str:
+    """Where RFC 8414 and RFC 9728 put the metadata of `url`."""
+    parsed = URL(url)
+    return f"{parsed.origin()}/.well-known/{name}{parsed.raw_path.rstrip('/')}"
+
+
+def bearer_challenge(header: str) -> dict[str, str]:
+    """The parameters of the Bearer challenge among those in a `WWW-Authenticate` header."""
+    parameters, scheme = {}, ""
+    for name, quoted, bare, word in _PARAMETER.findall(header[:8192]):
+        scheme = word.lower() or scheme
+        if name and scheme == "bearer":
+            parameters[name.lower()] = re.sub(r"\\(.)", r"\1", quoted) or bare
+    return parameters
+
+
+class Registration(msgspec.Struct, frozen=True):
+    """The gateway as one authorization server knows it."""
+
+    client_id: str
+    client_secret: str | None = None
+    token_endpoint_auth_method: str | None = None
+
+
+class Tokens(msgspec.Struct, frozen=True):
+    access_token: str
+    token_type: str = "bearer"
+    expires_in: float | None = None
+    refresh_token: str | None = None
+    id_token: str | None = None
+    scope: str | None = None
+    received_at: float = msgspec.field(default_factory=time.time)
+
+    @property
+    def expires_at(self) -> float:
+        return self.received_at + (self.expires_in or _ASSUMED_LIFETIME)
+
+    @property
+    def renew_at(self) -> float:
+        return self.expires_at - min(60, (self.expires_at - self.received_at) / 2)
+
+
+class Provider(msgspec.Struct, frozen=True):
+    """An authorization server, as its metadata describes it."""
+
+    issuer: str
+    authorization_endpoint: str | None = None
+    token_endpoint: str | None = None
+    registration_endpoint: str | None = None
+    jwks_uri: str | None = None
+    scopes_supported: list[str] | None = None
+    code_challenge_methods_supported: list[str] | None = None
+    token_endpoint_auth_methods_supported: list[str] | None = None
+    client_id_metadata_document_supported: bool = False
+    authorization_response_iss_parameter_supported: bool = False
+
+    @staticmethod
+    async def discover(issuer: str, *, openid: bool = False) -> "Provider":
+        """With `openid`, OpenID's own document comes first, as only that one must name the keys."""
+        places = [
+            well_known(issuer, "oauth-authorization-server"),
+            well_known(issuer, "openid-configuration"),
+            issuer.rstrip("/") + "/.well-known/openid-configuration",
+        ]
+        provider = await first_found(places[::-1] if openid else places, Provider)
+        if provider.issuer != issuer:
+            raise OAuthError(f"the metadata of {issuer} names another issuer, {provider.issuer[:200]}")
+        return provider
+
+    def endpoint(self, name: str) -> str:
+        url: str | None = getattr(self, name)
+        if not url:
+            raise OAuthError(f"the metadata of {self.issuer} has no {name}")
+        if not url.startswith(("https://", f"{URL(self.issuer).scheme}://")):
+            raise OAuthError(f"the {name} of {self.issuer} does not use https")
+        return url
+
+    async def tokens(self, client: Registration, **form: str | None) -> Tokens:
+        offered = self.token_endpoint_auth_methods_supported or ["client_secret_basic"]
+        method = client.token_endpoint_auth_method or (
+            "client_secret_basic" if "client_secret_basic" in offered else "client_secret_post"
+        )
+        headers = {}
+        if client.client_secret and method == "client_secret_basic":
+            encoded = (quote(part, safe="") for part in (client.client_id, client.client_secret))
+            headers["authorization"] = aiohttp.encode_basic_auth(*encoded)
+        else:
+            form["client_id"] = client.client_id
+            form["client_secret"] = client.client_secret if method == "client_secret_post" else None
+        given = {name: value for name, value in form.items() if value}
+        fetched = await fetch(self.endpoint("token_endpoint"), "POST", headers=headers, data=given)
+        tokens = fetched.read(Tokens)
+        if tokens.token_type.lower() != "bearer" or not re.fullmatch(r"[!-~]+", tokens.access_token):
+            raise OAuthError(f"{self.issuer} issued something else than a bearer token")
+        return tokens
+
+    async def refreshed(self, client: Registration, tokens: Tokens, resource: str | None = None) -> Tokens:
+        kept = tokens.refresh_token
+        new = await self.tokens(client, grant_type="refresh_token", refresh_token=kept, resource=resource)
+        scope = tokens.scope if new.scope is None else new.scope
+        return msgspec.structs.replace(new, refresh_token=new.refresh_token or kept, scope=scope)
+
+    def authorization_url(self, client: Registration, verifier: str, **query: str | None) -> str:
+        query |= {
+            "response_type": "code",
+            "client_id": client.client_id,
+            "code_challenge": pkce_challenge(verifier),
+            "code_challenge_method": "S256",
+        }
+        given = {name: value for name, value in query.items() if value}
+        return str(URL(self.endpoint("authorization_endpoint")).update_query(given))
+
+    def code_in(self, response: Mapping[str, str]) -> str:
+        """Reads an authorization response, once RFC 9207 shows that it is this server's."""
+        assumed = None if self.authorization_response_iss_parameter_supported else self.issuer
+        if response.get("iss", assumed) != self.issuer:
+            raise OAuthError(f"the response's 'iss' is missing or is not {self.issuer}")
+        if "error" in response or not response.get("code"):
+            code = re.sub(r"[^a-z_]", "", response.get("error", "server_error"))[:40]
+            raise OAuthError(f"{self.issuer} refused: {code}", code)
+        return response["code"]
+
+
+def pkce_challenge(verifier: str) -> str:
+    return WebApplicationClient("").create_code_challenge(verifier, "S256")
+
+
+def resource_of(url: str) -> str:
+    """A server's URL as an RFC 8707 resource."""
+    parsed = URL(url)
+    return f"{parsed.origin()}{parsed.raw_path}".removesuffix("/")

@@ -1,0 +1,1 @@
+"""The gateway's own OAuth credentials towards a backend."""

@@ -1,0 +1,193 @@
+"""`eragate login`: finds a backend's authorization server, and runs the code flow with a person's browser."""
+
+import asyncio
+import contextlib
+import secrets
+import ssl
+from collections.abc import AsyncIterator, Callable, Mapping
+
+import msgspec
+from aiohttp import web
+from yarl import URL
+
+from gateway.auth import oauth
+from gateway.auth.oauth import OAuthError, Provider, Registration
+from gateway.auth.outbound.logins import Login, Logins, Record
+from gateway.config import BackendSettings
+from gateway.config.auth import BackendOAuth
+from gateway.config.types import is_loopback
+from gateway.exchange.caller import GATEWAY_CLIENT
+from gateway.protocol import codec, headers, names
+
+_PATIENCE = 600
+_AUTH_METHODS = ("none", "client_secret_basic", "client_secret_post")
+
+
+class _Resource(msgspec.Struct):
+    resource: str
+    authorization_servers: list[str]
+    scopes_supported: list[str] | None = None
+
+
+async def log_in(
+    backend: BackendSettings,
+    logins: Logins,
+    tls: ssl.SSLContext | bool,
+    show: Callable[[str], None],
+    *,
+    fresh: bool,
+) -> Login:
+    """`show` gets the URL for the browser. With `fresh`, nothing of an earlier login is used or kept."""
+    assert backend.url and backend.oauth
+    settings = backend.oauth
+    record = Record() if fresh else await logins.read()
+    challenge = await _challenge(backend.url, backend.headers, tls)
+    resource = await _resource(backend.url, challenge, tls)
+    provider = await Provider.discover(_issuer(backend.url, settings, resource, record))
+    if "S256" not in (provider.code_challenge_methods_supported or ()):
+        raise OAuthError(f"{provider.issuer} does not declare PKCE with S256, which MCP requires")
+    earlier = record.logins.get(provider.issuer)
+    scopes = settings.scopes or challenge.get("scope", "").split() or resource.scopes_supported or []
+    if earlier:
+        scopes = [*scopes, *earlier.scopes, *earlier.wanted_scopes]
+    if "offline_access" in (provider.scopes_supported or ()):
+        scopes = [*scopes, "offline_access"]
+    scopes = list(dict.fromkeys(scopes))
+
+    state, verifier = secrets.token_urlsafe(16), secrets.token_urlsafe(48)
+    registered_port = earlier.registered_port if earlier else None
+    async with _listening(settings.callback_port or registered_port or 0, state) as (port, response):
+        redirect_uri = f"http://127.0.0.1:{port}/callback"
+        client = given = _given_client(settings, provider)
+        if client is None:
+            reusable = earlier.client if earlier and port == registered_port else None
+            client = reusable or await _register(provider, redirect_uri)
+        show(
+            provider.authorization_url(
+                client,
+                verifier,
+                redirect_uri=redirect_uri,
+                resource=resource.resource,
+                scope=" ".join(scopes),
+                state=state,
+                prompt="consent" if "offline_access" in scopes else None,  # as OpenID demands
+            )
+        )
+        if not (await asyncio.wait([response], timeout=_PATIENCE))[0]:
+            raise OAuthError(f"nobody logged in within {_PATIENCE} s")
+    tokens = await provider.tokens(
+        client,
+        grant_type="authorization_code",
+        code=provider.code_in(response.result()),
+        code_verifier=verifier,
+        redirect_uri=redirect_uri,
+        resource=resource.resource,
+    )
+    login = Login(provider, client, None if given else port, resource.resource, tokens, scopes)
+    async with logins.editing() as record:
+        if fresh:
+            record.logins.clear()
+        record.keep(login)
+    return login
+
+
+async def _challenge(url: str, fixed: Mapping[str, str], tls: ssl.SSLContext | bool) -> dict[str, str]:
+    """What the backend says to a request without a token."""
+    version = GATEWAY_CLIENT.revision.name
+    meta = {names.PROTOCOL_VERSION: version, names.CLIENT_CAPABILITIES: {}}
+    body = codec.encode({"jsonrpc": "2.0", "id": 1, "method": names.DISCOVER, "params": {"_meta": meta}})
+    sent = {
+        **fixed,
+        "accept": "application/json, text/event-stream",
+        "content-type": "application/json",
+        headers.VERSION: version,
+        headers.METHOD: names.DISCOVER,
+    }
+    answer = await oauth.fetch(url, "POST", headers=sent, data=body, ssl=tls)
+    return oauth.bearer_challenge(answer.headers.get("WWW-Authenticate", ""))
+
+
+async def _resource(url: str, challenge: Mapping[str, str], tls: ssl.SSLContext | bool) -> _Resource:
+    own, origin = oauth.resource_of(url), str(URL(url).origin())
+    places = [oauth.well_known(at, "oauth-protected-resource") for at in (own, origin)]
+    if named := challenge.get("resource_metadata"):
+        places = [named if named.startswith(f"{origin}/") else _secure(named, url)]
+    resource = await oauth.first_found(places, _Resource, ssl=tls)
+    # Otherwise a backend could have the user fetch it a token for another service.
+    claimed = resource.resource.partition("?")[0].removesuffix("/") + "/"
+    if not (claimed.startswith(f"{origin}/") and f"{own}/".startswith(claimed)):
+        raise OAuthError(f"the backend's metadata is about {resource.resource[:200]}, not about {own}")
+    return resource
+
+
+def _secure(named: str, backend: str) -> str:
+    """A URL that the backend named."""
+    with contextlib.suppress(ValueError):
+        url = URL(named)
+        is_local = url.scheme == "http" and is_loopback(url.host) and is_loopback(URL(backend).host)
+        if url.host and (url.scheme == "https" or is_local):
+            return named
+    raise OAuthError(f"the backend names {named[:200]}, which does not use https")
+
+
+def _issuer(backend: str, settings: BackendOAuth, resource: _Resource, record: Record) -> str:
+    """A client id belongs to one issuer: the configured one, or else that of its first login."""
+    named, current = resource.authorization_servers, record.current
+    is_bound = current and current.client.client_id == settings.client_id
+    expected = settings.issuer or (record.issuer if is_bound else None)
+    if not named or (expected and expected not in named):
+        raise OAuthError(
+            f"the backend's authorization servers are {named}, and the configured client belongs to "
+            f"{expected or 'none of them'}; see the backend's oauth.issuer"
+        )
+    return expected or _secure(record.issuer if record.issuer in named else named[0], backend)
+
+
+def _given_client(settings: BackendOAuth, provider: Provider) -> Registration | None:
+    if settings.client_id:
+        return Registration(settings.client_id, settings.client_secret)
+    if settings.client_metadata_url and provider.client_id_metadata_document_supported:
+        return Registration(settings.client_metadata_url)
+    return None
+
+
+async def _register(provider: Provider, redirect_uri: str) -> Registration:
+    if not provider.registration_endpoint:
+        raise OAuthError(
+            f"{provider.issuer} has no open registration; register a client there with the redirect URI "
+            f"{redirect_uri}, and set the backend's oauth.client_id and oauth.callback_port"
+        )
+    offered = provider.token_endpoint_auth_methods_supported or ["client_secret_basic"]
+    metadata = {
+        "client_name": "eragate",
+        "application_type": "native",
+        "redirect_uris": [redirect_uri],
+        "grant_types": ["authorization_code", "refresh_token"],
+        "response_types": ["code"],
+        "token_endpoint_auth_method": next((m for m in _AUTH_METHODS if m in offered), "none"),
+    }
+    fetched = await oauth.fetch(provider.endpoint("registration_endpoint"), "POST", json=metadata)
+    return fetched.read(Registration)
+
+
+@contextlib.asynccontextmanager
+async def _listening(port: int, state: str) -> AsyncIterator[tuple[int, asyncio.Future[Mapping[str, str]]]]:
+    """The port of a loopback listener, and the authorization response that will come to it."""
+    response: asyncio.Future[Mapping[str, str]] = asyncio.get_running_loop().create_future()
+
+    async def handle(request: web.BaseRequest) -> web.Response:
+        if request.path != "/callback" or request.query.get("state") != state or response.done():
+            return web.Response(status=404, text="This is not the login that eragate is waiting for.")
+        response.set_result(request.query)
+        return web.Response(text="You can close this tab. The terminal shows whether the login succeeded.")
+
+    runner = web.ServerRunner(web.Server(handle, access_log=None), shutdown_timeout=1)
+    await runner.setup()
+    try:
+        try:
+            await web.TCPSite(runner, "127.0.0.1", port).start()
+        except OSError:
+            raise OAuthError(f"port {port} is in use; free it, or change oauth.callback_port") from None
+        yield runner.addresses[0][1], response
+    finally:
+        await runner.cleanup()

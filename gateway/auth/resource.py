@@ -1,0 +1,166 @@
+"""The gate with `auth:`. The gateway is an OAuth resource server, and judges every request's token itself."""
+
+import hashlib
+import re
+import time
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from aiohttp import web
+from cachetools import FIFOCache
+
+from gateway.auth import forwarded_headers
+from gateway.auth.bridge.endpoints import Bridge
+from gateway.auth.issuer import InvalidToken, Issuer
+from gateway.auth.oauth import OAuthError
+from gateway.config.auth import AuthSettings
+from gateway.exchange import Identity
+from gateway.exchange.route import Route
+from gateway.protocol import codec
+from gateway.protocol.errors import Denied, Unavailable
+from gateway.telemetry import metrics
+
+_METADATA = "/.well-known/oauth-protected-resource"
+_METADATA_PATH = re.compile(re.escape(_METADATA) + r"(?:/(mcp|sse)(?:/([\w-]+))?)?/?")
+_BEARER = re.compile(r"bearer +([!-~]+)", re.IGNORECASE)
+_MAX_TOKEN = 16 * 1024
+_MEMORY = 32 * 2**20
+
+
+class _Verified(NamedTuple):
+    identity: Identity
+    generation: int
+    size: int
+
+
+class ResourceServer:
+    def __init__(
+        self, settings: AuthSettings, url: str, issuer: Issuer | None, bridge: Bridge | None
+    ) -> None:
+        self._settings = settings
+        self._url = url
+        self._issuer = issuer
+        self._bridge = bridge
+        self._api_keys = {_digest(key): name for name, key in settings.api_keys.items()}
+        self._verified: FIFOCache[object, _Verified] = FIFOCache(_MEMORY, lambda entry: entry.size)
+
+    async def identify(self, request: web.BaseRequest, route: Route) -> Identity:
+        """A signature is checked once. Expiry, and that the keys are unchanged, are checked each time."""
+        header = request.headers.get("Authorization", "")
+        forwarded = forwarded_headers(request, route, but="authorization")
+        key = header, route.name, *forwarded.items()
+        known = self._verified.get(key)
+        if known is None or known.generation != self._generation():
+            identity = await self._verify(header, route, forwarded, request.path)
+            size = 2048 + 8 * len(header) + sum(map(len, forwarded.values()))  # with the decoded claims
+            known = self._verified[key] = _Verified(identity, self._generation(), size)
+        expires_at = known.identity.expires_at
+        if expires_at is not None and expires_at <= time.time():
+            raise self._refusal(request.path, "invalid_token", "The token has expired")
+        return known.identity
+
+    def _generation(self) -> int:
+        return self._issuer.generation if self._issuer else 0
+
+    async def _verify(self, header: str, route: Route, forwarded: dict[str, str], path: str) -> Identity:
+        if header[:7].lower() != "bearer ":
+            raise self._refusal(path, None, "Send a token in the header `Authorization: Bearer <token>`")
+        try:
+            bearer = _BEARER.fullmatch(header)
+            if not bearer or len(header) > _MAX_TOKEN:
+                raise InvalidToken(f"The token is malformed, or longer than {_MAX_TOKEN} bytes")
+            digest = _digest(bearer[1])
+            cache_key = codec.digest([digest, forwarded])
+            if name := self._api_keys.get(digest):
+                return Identity(codec.digest(["api key", name, forwarded]), cache_key, name, forwarded)
+            claims, exchangeable = await self._claims(bearer[1], route)
+            identity = Identity(
+                key=codec.digest([claims["iss"], claims["sub"], forwarded]),
+                cache_key=cache_key,
+                name=self._name_in(claims),
+                headers=forwarded,
+                token=exchangeable,
+                scopes=_scopes_in(claims),
+                claims=claims,
+                expires_at=float(claims["exp"]),
+            )
+        except InvalidToken as error:
+            raise self._refusal(path, "invalid_token", str(error)) from None
+        except OAuthError:
+            metrics.AUTH_REFUSALS.labels("issuer_down").inc()
+            message = "The token cannot be checked, as its issuer's keys cannot be fetched"
+            raise Unavailable(message, headers={"Retry-After": "5"}) from None
+        if not identity.scopes.issuperset(self._settings.scopes):
+            raise self._refusal(path, "insufficient_scope", "The token lacks a required scope")
+        return identity
+
+    async def _claims(self, token: str, route: Route) -> tuple[dict[str, Any], str | None]:
+        """A token's claims, and the token that its provider would take in an exchange."""
+        resources = self._resources("", route.name)
+        if self._issuer and "." in token:
+            return await self._issuer.verify(token, self._issuer.settings.audience or resources), token
+        if not self._bridge:
+            raise InvalidToken("The token is not known")
+        access = self._bridge.grants.access(token)
+        if access.claims["aud"] not in resources:
+            raise InvalidToken("The token is meant for another audience")
+        return access.claims, access.upstream_token
+
+    def _resources(self, *routes: str) -> list[str]:
+        """The URLs that lead to these routes. A token for `/mcp` is good for each backend behind it."""
+        return [
+            f"{self._url}/{kind}/{route}".removesuffix("/") for route in routes for kind in ("mcp", "sse")
+        ]
+
+    def _name_in(self, claims: Mapping[str, Any]) -> str:
+        claim = self._settings.name_claim
+        name = claims.get(claim)
+        if not claims["sub"] or not isinstance(name, str) or not name or not name.isprintable():
+            raise InvalidToken("The token does not name its user (auth.name_claim)")
+        if claim == "email" and claims.get("email_verified") in (False, "false"):
+            raise InvalidToken("The user's email address is not verified")
+        if name in self._settings.api_keys:  # policy and backends could not tell the two apart
+            raise InvalidToken("The token's user has the name of an API key")
+        return name
+
+    def _refusal(self, path: str, error: str | None, reason: str) -> Denied:
+        metrics.AUTH_REFUSALS.labels(error or "no_token").inc()
+        parameters = {
+            "realm": "eragate",
+            "error": error,
+            "error_description": error and reason,
+            "scope": " ".join(self._settings.scopes),
+            "resource_metadata": self._settings.has_users and f"{self._url}{_METADATA}/{path.strip('/')}",
+        }
+        challenge = ", ".join(f'{name}="{value}"' for name, value in parameters.items() if value)
+        status = 403 if error == "insufficient_scope" else 401
+        return Denied(reason, status=status, headers={"WWW-Authenticate": f"Bearer {challenge}"})
+
+    async def serve(self, request: web.BaseRequest, routes: Mapping[str, Route]) -> web.StreamResponse | None:
+        match = _METADATA_PATH.fullmatch(request.path)
+        if not match:
+            return await self._bridge.serve(request, self._resources(*routes)) if self._bridge else None
+        kind, route = match[1] or "mcp", match[2] or ""
+        if request.method != "GET" or route not in routes or not self._settings.has_users:
+            return None
+        issuer = self._issuer.settings.issuer if self._issuer and not self._bridge else self._url
+        metadata = {
+            "resource": f"{self._url}/{kind}/{route}".removesuffix("/"),
+            "authorization_servers": [issuer],
+            "bearer_methods_supported": ["header"],
+        }
+        if self._settings.scopes:
+            metadata["scopes_supported"] = self._settings.scopes
+        return web.json_response(metadata)
+
+
+def _digest(token: str) -> str:
+    """Keys are found by their digests, so that the time taken says nothing of them."""
+    return hashlib.sha256(token.encode()).hexdigest()
+
+
+def _scopes_in(claims: Mapping[str, Any]) -> frozenset[str]:
+    """RFC 9068 has `scope`; Okta and Microsoft have `scp`, one as a list and one as text."""
+    scopes = claims.get("scope") or claims.get("scp")
+    listed = scopes.split() if isinstance(scopes, str) else scopes if isinstance(scopes, list) else ()
+    return frozenset(scope for scope in listed if isinstance(scope, str))
