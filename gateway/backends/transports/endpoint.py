@@ -18,8 +18,9 @@ from gateway.backends.transports import failures
 from gateway.config.backend import BackendTls
 from gateway.exchange import Caller
 from gateway.exchange.caller import GATEWAY_CALLER
-from gateway.protocol.errors import CredentialsRefused, (
+from gateway.protocol.errors import (
     BackendFailure,
+    CredentialsRefused,
     Interrupted,
     RpcError,
     Unreachable,
