@@ -1,5 +1,7 @@
 """Server-sent events, and the line splitting that stdio shares with them."""
 
+from io import BytesIO
+
 from gateway.protocol import codec
 
 KEEP_ALIVE = b": keep-alive\n\n"
@@ -21,7 +23,7 @@ class Lines:
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._partial: list[bytes] = []
+        self._partial: BytesIO | None = None  # grows in place, and gives up its bytes without a copy
         self._size = 0
         self._after_cr = False
 
@@ -35,11 +37,11 @@ class Lines:
         lines = chunk.split(b"\n") if _LF in chunk else [chunk]
         tail = lines.pop()
         if lines and self._partial:
-            lines[0] = b"".join((*self._partial, lines[0]))
-            self._partial, self._size = [], 0
+            self._partial.write(lines[0])
+            lines[0], self._partial, self._size = self._partial.getvalue(), None, 0
         if tail:
-            self._partial.append(tail)
-            self._size += len(tail)
+            self._partial = self._partial or BytesIO()
+            self._size += self._partial.write(tail)
         if may_be_too_large and max([self._size, *map(len, lines)]) > self._limit:
             raise TooLarge
         return lines
