@@ -7,8 +7,7 @@ import socket
 import sys
 from typing import Any
 
-import uvloop
-
+from gateway.app import run
 from gateway.app.gateway import Gateway, Post
 from gateway.config import ConfigError
 
@@ -65,4 +64,4 @@ def main() -> None:
     for each in inherited:
         each.set_inheritable(False)
     with contextlib.suppress(EOFError):
-        uvloop.run(_work(*inherited))
+        run(_work(*inherited))
