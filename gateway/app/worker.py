@@ -7,8 +7,8 @@ import socket
 import sys
 from typing import Any
 
-from gateway.app import run
 from gateway.app.gateway import Gateway, Post
+from gateway.app.loop import run
 from gateway.config import ConfigError
 
 
