@@ -19,7 +19,6 @@ from gateway.frontends.http.forwarding import ForwardedCall
 from gateway.frontends.http.guard import Guard
 from gateway.frontends.http.handler import HttpHandler
 from gateway.frontends.pipe import PipeStream
-from gateway.pipeline.cache import Memory
 from gateway.telemetry import log, metrics
 
 _SWEEP_INTERVAL = 5.0
@@ -64,20 +63,18 @@ class Core:
 
     def configure(self, settings: Settings) -> None:
         """Builds everything first, so that a ConfigError leaves the running settings whole."""
-        planned, memory = self.upstreams.plan(settings), self.upstreams.memory
-        if memory.maxsize != settings.limits.cache_size:
-            memory = Memory(settings.limits.cache_size)
+        planned, memory = self.upstreams.plan(settings), self.upstreams.memory_for(settings.limits)
         handlers = self.stages.build(settings, planned, memory)
         routes, guard = build_routes(handlers, planned), Guard(settings)
 
         if settings.auth and not settings.auth.admits_all_of(self.settings.auth):
             self.front.streams.abort_all(Stopping("The gateway's authentication has changed"))
+        self.stages.renew_listeners(self.settings, settings, self.upstreams.current)
         self.settings = settings
         for name in Limits.model_fields:
             setattr(self.front.limits, name, getattr(settings.limits, name))
         log.configure(settings.log.level, settings.log.format)
-        self.upstreams.memory = memory
-        self.upstreams.switch_to(planned)
+        self.upstreams.switch_to(planned, memory)
         self.front.routes, self.http.guard = routes, guard
         self.http.gate = self._gates.build(settings)
 
@@ -90,6 +87,7 @@ class Core:
         while True:
             await asyncio.sleep(min(_SWEEP_INTERVAL, self.front.limits.session_idle / 4))
             self.dispatcher.modern.parking.sweep()
+            self.stages.sweep()
             await self.upstreams.sweep()
             await self.dispatcher.legacy.sessions.sweep()
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from gateway.app.upstream import Upstream
 from gateway.cluster import Node
 from gateway.concurrency import Tasks
 from gateway.config import Settings
@@ -11,7 +12,7 @@ from gateway.pipeline.audit import Audit
 from gateway.pipeline.cache import Memory
 from gateway.pipeline.handles import Handles, Workspaces
 from gateway.pipeline.limits import ConcurrencyLimit, Counts, RateLimit
-from gateway.pipeline.merge import Links, Member, Merge, Namespace
+from gateway.pipeline.merge import Links, Listeners, Member, Merge, Namespace
 from gateway.pipeline.policy import Policy
 
 
@@ -23,6 +24,7 @@ class Stages:
         self._counts = Counts(node, self._tasks)
         self._workspaces = Workspaces(node)
         self._links = Links(node)
+        self._listeners = Listeners()
 
     def build(
         self, settings: Settings, upstreams: Mapping[str, Handler], memory: Memory
@@ -43,8 +45,9 @@ class Stages:
             members.append(Member(name, prefix_of[name], handler, policy.forbids, namespace, memory))
         handlers = {"": members[0].handler} | {member.name: member.handler for member in members}
         if any(prefix_of.values()):
-            deadline = settings.limits.merge_timeout
-            handlers[""] = Merge(members, namespace, deadline, memory, self._links, self._tasks)
+            handlers[""] = Merge(
+                members, namespace, settings.limits, memory, self._links, self._listeners, self._tasks
+            )
         return {name: self._guarded(settings, handler) for name, handler in handlers.items()}
 
     def _guarded(self, settings: Settings, handler: Handler) -> Handler:
@@ -52,5 +55,30 @@ class Stages:
             handler = RateLimit(settings.limits.rate, self._counts, handler)
         return Audit(handler) if settings.log.audit else handler
 
+    def renew_listeners(self, before: Settings, after: Settings, upstreams: Mapping[str, Upstream]) -> None:
+        """Those whose lists a reload changes are told so, and listen anew under the new rules."""
+        old, new = _outlooks(before), _outlooks(after)
+        if list(old) != list(new):
+            self._listeners.end_all()
+        for name, upstream in upstreams.items():
+            if old[name] != new.get(name):
+                upstream.subscriptions.end_all()
+
+    def sweep(self) -> None:
+        self._workspaces.sweep()
+
     async def close(self) -> None:
         await self._tasks.close()
+
+
+def _outlooks(settings: Settings) -> dict[str, object]:
+    """For each backend, the settings that shape what clients see of it."""
+    prefix_of = prefixes(settings.backends)
+    return {
+        name: (
+            prefix_of[name],
+            backend.model_dump(include={"tools", "prompts", "resources", "handles"}),
+            [rule for rule in settings.policy if rule.covers(name)],
+        )
+        for name, backend in settings.backends.items()
+    }

@@ -45,10 +45,12 @@ class Upstreams:
                 raise ConfigError(f"backends.{name}.tls: cannot use these files: {error}") from None
         return planned
 
-    def switch_to(self, planned: dict[str, Upstream]) -> None:
+    def memory_for(self, limits: Limits) -> Memory:
+        return self.memory if self.memory.maxsize == limits.cache_size else Memory(limits.cache_size)
+
+    def switch_to(self, planned: dict[str, Upstream], memory: Memory) -> None:
         before, self.current = set(self.current.values()), planned
-        if self.memory.maxsize != self._limits.cache_size:
-            self.memory = Memory(self._limits.cache_size)
+        self.memory = memory
         for upstream in planned.values():
             upstream.cache.memory = self.memory
             if upstream not in before:

@@ -1,12 +1,13 @@
 """`sessions: handles`: a conversation that a stateless client names in an argument of each tool call."""
 
 import secrets
+import time
 from collections import Counter
 from typing import Any
 
 from gateway.cluster import Node
 from gateway.config import BackendSettings
-from gateway.exchange import Call, Handler, Result
+from gateway.exchange import Call, Conversation, Handler, Result
 from gateway.pipeline.stay import Stay
 from gateway.pipeline.subjects import Subject, Unknown
 from gateway.protocol import codec, names, results
@@ -28,7 +29,7 @@ class Workspaces:
 
     def open(self, backend: str, caller: str, idle_time: float) -> tuple[str, Stay]:
         id = secrets.token_bytes(_ID_SIZE)
-        workspace = self._open[id] = Stay(idle_time, pinned=True)
+        workspace = self._open[id] = Stay(Conversation(pinned=True), time.monotonic() + idle_time)
         self.counts[backend] += 1
 
         def forget() -> None:
@@ -45,7 +46,13 @@ class Workspaces:
         if not opened or not opened.startswith(_FORMAT):
             return None
         id, owner = opened[1 : 1 + _ID_SIZE], opened[1 + _ID_SIZE :].decode()
-        return self._open.get(id) if self._node.owns(owner) else None
+        workspace = self._open.get(id) if self._node.owns(owner) else None
+        return workspace if workspace and not workspace.has_expired else None
+
+    def sweep(self) -> None:
+        for workspace in list(self._open.values()):
+            if workspace.has_expired:
+                workspace.leave()
 
 
 def _purpose(backend: str, caller: str) -> str:
@@ -86,10 +93,9 @@ class Handles:
         if call.name == self._closer:
             workspace.conversation.end()
             return Result(codec.to_fields({"content": [results.text_block(f"The {self._noun} is closed.")]}))
+        params = {**call.params, "arguments": codec.raw(arguments)}
         try:
-            return await workspace.run(
-                self._next, call.but(params={**call.params, "arguments": codec.raw(arguments)})
-            )
+            return await workspace.run(self._next, call.but(params=params), self._idle)
         except BackendFailure as failure:
             if not workspace.conversation.ended:
                 raise
@@ -99,12 +105,10 @@ class Handles:
     def _advice(self) -> str:
         return f"Call the {self._opener} tool, and pass the new handle as '{self._argument}'."
 
-    async def _tools_of(self, call: Call) -> list[codec.Raw]:
-        listed = await self._next.call(Call(names.LIST_TOOLS, {}, call.caller))
-        return codec.items(listed.fields["tools"]) or []
-
     async def _insist_on_known_tool(self, call: Call) -> None:
-        known = {codec.text((codec.fields(tool) or {}).get("name")) for tool in await self._tools_of(call)}
+        listed = await self._next.call(Call(names.LIST_TOOLS, {}, call.caller))
+        tools = codec.items(listed.fields["tools"]) or ()
+        known = {codec.text((codec.fields(tool) or {}).get("name")) for tool in tools}
         if call.name not in known | {self._closer}:
             raise Unknown(Subject("tools", call.name or ""))
 
@@ -114,7 +118,8 @@ class Handles:
         handle, workspace = self._workspaces.open(self._backend, call.caller.identity.key, self._idle)
         try:
             # Opens the session now, so that a server which cannot start fails this call and not the next.
-            listed = await workspace.run(self._next, Call(names.LIST_TOOLS, {}, call.caller, fresh=True))
+            listing = Call(names.LIST_TOOLS, {}, call.caller, fresh=True)
+            listed = await workspace.run(self._next, listing, self._idle)
             if not codec.items(listed.fields["tools"]):  # policy leaves this caller nothing to do in it
                 raise Unknown(Subject("tools", self._opener))
         except BaseException as error:

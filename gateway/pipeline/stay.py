@@ -1,32 +1,37 @@
 """A conversation that the gateway holds for a client that has none of its own."""
 
-import asyncio
+import time
+from dataclasses import dataclass
 
 import msgspec
 
 from gateway.exchange import Call, Conversation, Handler, Result
 
 
+@dataclass(slots=True, eq=False)
 class Stay:
-    """It ends when no call has used it for `idle_time` seconds."""
+    conversation: Conversation
+    keep_until: float
+    _calls: int = 0
+    _leaving: bool = False
 
-    def __init__(self, idle_time: float, *, pinned: bool = False) -> None:
-        self.conversation = Conversation(pinned=pinned)
-        self._idle_time = idle_time
-        self._calls = 0
-        self._expiry = self._start_expiry()
-        self.conversation.on_end(self, lambda: self._expiry.cancel())
-
-    def _start_expiry(self) -> asyncio.TimerHandle:
-        return asyncio.get_running_loop().call_later(self._idle_time, self.conversation.end)
-
-    async def run(self, handler: Handler, call: Call) -> Result:
+    async def run(self, handler: Handler, call: Call, idle_time: float) -> Result:
         self._calls += 1
-        self._expiry.cancel()
         try:
             caller = msgspec.structs.replace(call.caller, conversation=self.conversation)
             return await handler.call(call.but(caller=caller))
         finally:
             self._calls -= 1
-            if not self._calls and not self.conversation.ended:
-                self._expiry = self._start_expiry()
+            self.keep_until = max(self.keep_until, time.monotonic() + idle_time)
+            if self._leaving:
+                self.leave()
+
+    @property
+    def has_expired(self) -> bool:
+        return not self._calls and self.keep_until < time.monotonic()
+
+    def leave(self) -> None:
+        """Calls under way keep the session until they end."""
+        self._leaving = True
+        if not self._calls:
+            self.conversation.end()

@@ -54,10 +54,12 @@ class Subscriptions:
                 del self._feeds[audience]
 
     def end_all(self) -> None:
-        """Ends each subscription gracefully, which tells its client to listen anew."""
+        """Ends each subscription gracefully, which tells its client to listen anew, and to list anew."""
         for feed in self._feeds.values():
             for listener in feed.listeners:
                 if not listener.outcome.done():
+                    for topic in listener.topics & topics.LIST_TOPICS if feed.has_admitted(listener) else ():
+                        listener.call.sink.emit(Notification(topic.notification, {}))
                     listener.outcome.set_result(Result({}))
 
 
@@ -101,6 +103,9 @@ class _Feed:
     def resources_with(self, more: frozenset[Topic]) -> int:
         known = len(self._by_topic) - sum(topic in self._by_topic for topic in topics.LIST_TOPICS)
         return known + sum(topic not in self._by_topic for topic in more - topics.LIST_TOPICS)
+
+    def has_admitted(self, listener: _Listener) -> bool:
+        return listener not in self._joining
 
     def add(self, listener: _Listener) -> None:
         if not self.listeners:

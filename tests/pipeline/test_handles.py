@@ -1,5 +1,4 @@
 import asyncio
-import signal
 
 import pytest
 
@@ -14,7 +13,7 @@ BACKENDS = {
     "scarce": {"transport": "stdio", "settings": HANDLES | {"max_sessions": 1, "handles": {"name": "desk"}}},
     "barred": {"settings": HANDLES | {"tools": {"allow": []}}},
 }
-SETTINGS = {"limits": {"merge_timeout": "10s"}}
+SETTINGS = {"limits": {"merge_timeout": "10s", "session_idle": "4s"}}  # the latter hastens the sweep
 
 
 async def open_workspace(client, prefix=""):
@@ -126,8 +125,7 @@ async def test_a_handle_works_through_the_merge_and_across_a_reload(lab, fleet):
     client = await lab.client(fleet.gateway.url)
     handle = await open_workspace(client, "web_")
     session = await session_of(client, handle, "web_")
-    fleet.gateway.signal(signal.SIGHUP)
-    await fleet.gateway.wait_metric("eragate_reloads_total", 1)
+    assert await fleet.gateway.reload()
     assert await session_of(client, handle, "web_") == session
 
 

@@ -1,5 +1,4 @@
 import asyncio
-import signal
 
 import pytest
 import yaml
@@ -26,8 +25,7 @@ async def test_a_callers_rate_is_limited_on_every_route_and_across_a_reload(lab)
         for name, path in (("ann", ""), ("ann", "/main"), ("bob", ""))
     ]
     assert [(await client.send(*ECHO)).status for client in (ann, ann_again, ann)] == [200] * 3
-    gateway.signal(signal.SIGHUP)
-    await gateway.wait_metric("eragate_reloads_total", 1)
+    assert await gateway.reload()
     refusal = await ann_again.send(*ECHO)
     assert refusal.status == 429 and "limits.rate" in refusal.error.message
     assert 0 < int(refusal.headers["Retry-After"]) <= 1000 * 86400
@@ -69,9 +67,7 @@ async def test_a_backends_calls_are_limited_and_a_reload_keeps_sessions_and_coun
 
     config = yaml.safe_load(gateway.config_file.read_text())
     config["backends"]["main"] |= {"max_calls": 2, "prefix": "x_", "tools": {"deny": "echo"}}
-    gateway.write_config(config)
-    gateway.signal(signal.SIGHUP)
-    await gateway.wait_metric("eragate_reloads_total", 1)
+    assert await gateway.reload(config)
     assert "x_echo" not in await legacy.tool_names()
     assert text_of(await legacy.call("x_session")) == session
     modern.start(modern.call("x_hang"))

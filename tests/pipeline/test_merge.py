@@ -326,3 +326,26 @@ async def test_a_dead_backend_is_marked_and_announced_when_it_is_back(lab):
     listed = await client.request("tools/list")
     assert [(part["backend"], part["stale"]) for part in listed["_meta"][UNAVAILABLE]] == [("frail", True)]
     assert "frail_echo" in [tool["name"] for tool in listed["tools"]]
+
+
+async def test_a_reload_that_changes_a_list_tells_those_who_listen_to_it(lab):
+    servers = {name: await lab.server(MODERN) for name in ("a", "b", "c")}
+    backends = {name: server.backend() for name, server in servers.items()}
+    gateway = await lab.gateway({"a": backends["a"], "b": backends["b"]})
+    legacy, modern, alone = [
+        await lab.client(gateway.url + path, revision)
+        for path, revision in (("", "2025-11-25"), ("", MODERN), ("/a", MODERN))
+    ]
+    listening = await modern.listen(toolsListChanged=True)
+    watching = await alone.listen(toolsListChanged=True, resourceSubscriptions=["test://note"])
+
+    assert await gateway.reload({"backends": backends})
+    assert "result" in (await listening).message
+    await legacy.wait_notified(TOOLS_CHANGED)
+    assert modern.notified(TOOLS_CHANGED) and await has_tool(legacy, "c_echo")
+    await eventually(lambda: servers["c"].listeners)
+    assert not watching.done()
+
+    backends["a"]["resources"] = {"deny": "test://note"}
+    assert await gateway.reload({"backends": backends})
+    assert "result" in (await watching).message

@@ -10,7 +10,7 @@ from gateway.concurrency import Tasks
 from gateway.exchange import NOBODY, Call, Result, Served
 from gateway.pipeline.merge.member import Member
 from gateway.protocol import names
-from gateway.protocol.errors import BackendFailure, InvalidParams, RpcError, TimedOut
+from gateway.protocol.errors import BackendFailure, InvalidParams, RpcError, TimedOut, Unreachable
 from gateway.telemetry import log, metrics
 
 _GRACE = 0.05
@@ -119,7 +119,7 @@ async def _ask(member: Member, call: Call) -> tuple[Result, Served]:
     served = Served()
     try:
         result = await member.answer(call.but(sink=NOBODY, served=served))
-    except BackendFailure:
+    except (Unreachable, TimedOut):  # a refusal is quick, and may be for one caller alone
         member.ailing = True
         raise
     if served.cache not in ("hit", None):

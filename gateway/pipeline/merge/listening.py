@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from gateway.cluster import Elsewhere
 from gateway.concurrency import Backoff, Tasks
@@ -15,12 +15,48 @@ from gateway.protocol.errors import BackendFailure, LimitReached, RpcError
 from gateway.protocol.topics import Topic
 
 
+class Listeners:
+    """The open subscriptions, which outlive a reload."""
+
+    def __init__(self) -> None:
+        self._audiences: dict[str, set[Subscription]] = {}
+
+    @contextlib.contextmanager
+    def including(self, subscription: "Subscription") -> Iterator["Subscription"]:
+        audience = subscription.call.caller.audience
+        self._audiences.setdefault(audience, set()).add(subscription)
+        try:
+            yield subscription
+        finally:
+            self._audiences[audience].remove(subscription)
+            if not self._audiences[audience]:
+                del self._audiences[audience]
+
+    def announce(self, listing: Call) -> None:
+        """Tells a caller that the answer to this call has changed."""
+        changed = [Topic(change) for change, methods in names.OUTDATES.items() if listing.method in methods]
+        for subscription in self._audiences.get(listing.caller.audience, ()):
+            subscription.announce(changed)
+
+    def end_all(self) -> None:
+        for subscription in set[Subscription]().union(*self._audiences.values()):
+            subscription.announce(topics.LIST_TOPICS)
+            subscription.end()
+
+
 class Subscription:
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, max_resources: int) -> None:
         self.call = call
         self._wanted = topics.from_params(call.params)
+        if len(self._wanted - topics.LIST_TOPICS) > max_resources:
+            raise LimitReached("Too many resource subscriptions (limits.max_subscriptions)", status=429)
         self._early: dict[Topic, Notification] | None = {}
         """What was heard before the acknowledgement, which must go first. None once it has."""
+        self._ending: asyncio.Future[Result] = asyncio.Future()
+
+    def end(self) -> None:
+        if not self._ending.done():
+            self._ending.set_result(Result({}))
 
     async def run(self, members: Sequence[Member], canvass: Canvass, directory: Directory) -> Result:
         shares = await self._share_out(members, directory)
@@ -29,14 +65,15 @@ class Subscription:
         try:
             running = [tasks.spawn(part.keep_listening()) for part in parts.values()]
             await canvass.wait({member: part.answered for member, part in parts.items()})
+            for task in running:
+                if task.done():
+                    task.result()  # raises what no retry mends
             failures = [part.failure for part in parts.values() if part.failure]
-            if moved := [failure for failure in failures if isinstance(failure, Elsewhere)]:
-                raise moved[0]
             if failures and len(failures) == len(parts):
                 raise failures[0]
             self._acknowledge(parts.values())
             # One that ends gracefully has been replaced, and its client should listen anew.
-            done, _ = await asyncio.wait(running or [asyncio.Future()], return_when=asyncio.FIRST_COMPLETED)
+            done, _ = await asyncio.wait([*running, self._ending], return_when=asyncio.FIRST_COMPLETED)
             return done.pop().result()
         finally:
             tasks.cancel()
@@ -93,16 +130,10 @@ class _Part(Sink):
             call = Call(names.LISTEN, topics.to_params(self.topics), self._whole.call.caller, self)
             try:
                 return await self._member.handler.call(call)
-            except Elsewhere as elsewhere:
-                self.failure = elsewhere
-                raise
             except RpcError as error:
-                if (
-                    isinstance(error, LimitReached)
-                    and error.status == 429
-                    and self.topics - topics.LIST_TOPICS
-                ):
-                    raise  # too many resources, which no retry mends
+                too_many = isinstance(error, LimitReached) and self.topics - topics.LIST_TOPICS
+                if too_many or isinstance(error, Elsewhere):
+                    raise
                 if not self.failure:
                     report_absence(self._member, names.LISTEN, error)
                 self.failure, self.granted = error, None

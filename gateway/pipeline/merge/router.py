@@ -3,18 +3,18 @@
 from collections.abc import Sequence
 
 from gateway.concurrency import Tasks
+from gateway.config import Limits
 from gateway.exchange import Call, Result
 from gateway.pipeline.cache import Memory
 from gateway.pipeline.merge import results
 from gateway.pipeline.merge.canvass import Canvass
-from gateway.pipeline.merge.listening import Subscription
+from gateway.pipeline.merge.listening import Listeners, Subscription
 from gateway.pipeline.merge.member import Member
 from gateway.pipeline.merge.naming import Namespace
 from gateway.pipeline.merge.resources import Directory, Links, may_hold_links
 from gateway.pipeline.subjects import Forbidden, Subject, Unknown, subject_of
 from gateway.protocol import codec, names
 from gateway.protocol.errors import METHOD_NOT_FOUND, InvalidParams, MethodNotFound, RpcError
-from gateway.protocol.topics import Topic
 
 _NO_COMPLETIONS = Result(codec.to_fields({"completion": {"values": []}}))
 
@@ -24,9 +24,10 @@ class Merge:
         self,
         members: Sequence[Member],
         namespace: Namespace,
-        deadline: float,
+        limits: Limits,
         memory: Memory,
         links: Links,
+        listeners: Listeners,
         tasks: Tasks,
     ) -> None:
         """`tasks` owns the questions that go on after their deadline."""
@@ -36,9 +37,10 @@ class Merge:
         self._namespace = namespace
         self._memory = memory
         self._links = links
-        self._canvass = Canvass(members, deadline, tasks, self._announce)
+        self._canvass = Canvass(members, limits.merge_timeout, tasks, listeners.announce)
         self._directory = Directory(self._by_name, self._canvass, links, memory)
-        self._subscriptions: dict[str, set[Subscription]] = {}
+        self._listeners = listeners
+        self._limits = limits
 
     async def call(self, call: Call) -> Result:
         if subject := subject_of(call):
@@ -122,16 +124,5 @@ class Merge:
         return Result({})
 
     async def _listen(self, call: Call) -> Result:
-        subscription, audience = Subscription(call), call.caller.audience
-        self._subscriptions.setdefault(audience, set()).add(subscription)
-        try:
+        with self._listeners.including(Subscription(call, self._limits.max_subscriptions)) as subscription:
             return await subscription.run(self._members, self._canvass, self._directory)
-        finally:
-            self._subscriptions[audience].remove(subscription)
-            if not self._subscriptions[audience]:
-                del self._subscriptions[audience]
-
-    def _announce(self, listing: Call) -> None:
-        changed = [Topic(change) for change, methods in names.OUTDATES.items() if listing.method in methods]
-        for subscription in self._subscriptions.get(listing.caller.audience, ()):
-            subscription.announce(changed)
