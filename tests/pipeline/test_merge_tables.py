@@ -8,6 +8,7 @@ import pytest
 
 from gateway.app.stages import Stages
 from gateway.cluster import Node, Sealer
+from gateway.cluster.embedded import EmbeddedStore
 from gateway.config import ConfigError, Settings, load
 from gateway.exchange import Call, Result
 from gateway.exchange.caller import GATEWAY_CALLER
@@ -60,15 +61,16 @@ class Cached:
         return self.result
 
 
-async def test_a_cached_list_stays_one_object_through_every_stage():
+async def test_a_cached_list_stays_one_object_through_every_stage(lab):
     """The frontends keep a result's encoding with the object."""
     backends = {
         "a": {"command": "a", "tools": {"deny": "delete"}},
         "b": {"command": "b", "sessions": "handles"},
     }
     upstreams = {"a": Cached(60), "b": Cached(30)}
-    no_store = Node(Sealer(["secret"]), None)
-    merge = Stages(no_store).build(Settings(backends=backends), upstreams, Memory(2**20))[""]
+    node = Node(Sealer(["secret"]), EmbeddedStore(None))
+    lab.push_async_callback(node.close)
+    merge = Stages(node).build(Settings(backends=backends), upstreams, Memory(2**20))[""]
     listing = Call("tools/list", {}, GATEWAY_CALLER)
     first = await merge.call(listing)
     assert await merge.call(listing) is first
