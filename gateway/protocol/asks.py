@@ -141,14 +141,15 @@ def restore_answer(method: str, params: Fields, answer: Fields, revision: Revisi
 
 def fit_answer(method: str, answer: Fields, revision: Revision) -> Fields:
     """A server from before content lists takes a sampled message as one block."""
-    if method != names.SAMPLE or revision.sampling_blocks:
+    if method != names.SAMPLE or revision.sampling_blocks or "content" not in answer:
         return answer
-    blocks = codec.items(answer.get("content"))
-    if blocks is None:
-        return answer
+    listed = codec.items(answer["content"])
+    blocks = [codec.fields(block) or {} for block in ([answer["content"]] if listed is None else listed)]
+    if not revision.audio and any(codec.text(block.get("type")) == "audio" for block in blocks):
+        raise InvalidParams(f"A {revision.name} server takes no sampled audio")
     if len(blocks) == 1:
-        return {**answer, "content": blocks[0]}
-    texts = [codec.text((codec.fields(block) or {}).get("text")) for block in blocks]
+        return {**answer, "content": listed[0]} if listed else answer
+    texts = [codec.text(block.get("text")) for block in blocks]
     if None in texts:
         raise InvalidParams(
             f"A {revision.name} server takes one block of sampled content, or several of text"

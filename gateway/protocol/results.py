@@ -152,3 +152,7 @@ def meta_value(members: Fields | None, key: str) -> codec.Raw | None:
 
 def related_task(params: Fields | None) -> str | None:
     return codec.text((codec.fields(meta_value(params, names.RELATED_TASK)) or {}).get("taskId"))
+
+
+def with_related_task(members: Fields, task_id: str | None) -> Fields:
+    return with_meta(members, names.RELATED_TASK, {"taskId": task_id}) if task_id else members

@@ -59,8 +59,8 @@ class Run:
 
 
 RUNS = [
-    Run(MODERN, "legacy", {"input-required-result-basic-elicitation"}),
-    Run(MODERN, "modern"),
+    Run(MODERN, "legacy", {"input-required-result-basic-elicitation", "tasks-required-task-error"}),
+    Run(MODERN, "modern", {"tasks-required-task-error"}),
     Run(LATEST_LEGACY, "legacy"),
     Run(LATEST_LEGACY, "modern"),
     Run(MODERN),

@@ -5,11 +5,11 @@ import json
 import pytest
 from jsonschema import validate
 
-from tests.support import LEGACY, MODERN, REVISIONS, text_of, text_result
+from tests.support import LEGACY, MODERN, REVISIONS, RpcError, text_of, text_result
 from tests.support.catalog import AUDIO, IMAGE, LINK, LOGIN_URL
 
-BACKENDS = {"legacy": {}, "modern": {"revision": MODERN}}
-both_eras = pytest.mark.parametrize("backend", BACKENDS)
+BACKENDS = {"legacy": {}, "modern": {"revision": MODERN}, "oldest": {"revision": LEGACY[0]}}
+both_eras = pytest.mark.parametrize("backend", ["legacy", "modern"])
 
 
 @both_eras
@@ -103,3 +103,27 @@ async def test_a_question_that_the_revision_lacks_is_an_error_that_says_so(conne
     client = await connect(backend, "2025-03-26")
     assert "elicitation" in (await client.send("tools/call", {"name": "ask"})).error.message
     assert not client.asks
+
+
+@pytest.mark.parametrize("revision", ["2025-06-18", "2025-11-25", MODERN])
+async def test_only_a_client_that_knows_elicitation_ids_hears_that_one_is_complete(fleet, connect, revision):
+    @fleet["legacy"].tool
+    async def visited(request):
+        request.notify("notifications/elicitation/complete", elicitationId="login-1")
+        return text_result("done")
+
+    client = await connect("legacy", revision)
+    await client.call("visited")
+    assert bool(client.notified("notifications/elicitation/complete")) == (revision == "2025-11-25")
+
+
+@pytest.mark.parametrize("content", [AUDIO, [AUDIO], [IMAGE, IMAGE]])
+async def test_a_sample_that_the_server_cannot_take_is_an_error_that_says_so(connect, content):
+    client = await connect("oldest")
+
+    async def sample(method, params):
+        return {"role": "assistant", "model": "m", "content": content}
+
+    client.answer = sample
+    with pytest.raises(RpcError, match="A 2024-11-05 server takes"):
+        await client.call("ask", kind="sampling")

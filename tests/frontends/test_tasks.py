@@ -124,3 +124,31 @@ async def test_a_task_belongs_to_its_caller(connect, backend):
     for method in ("tasks/get", "tasks/cancel"):
         assert (await other.send(method, task)).error.code == -32602
     await reaches(owner, task, "completed")
+
+
+@both_eras
+async def test_a_modern_client_s_leftover_task_parameter_makes_no_task(fleet, connect, backend):
+    params = {"name": "echo", "arguments": {"text": "plain"}, "task": {"ttl": 1000}}
+    assert text_of(await (await connect(backend)).request("tools/call", params)) == "plain"
+    if backend == "legacy":
+        assert "task" not in fleet[backend].ledger.requests("tools/call")[0].params
+
+
+@pytest.mark.parametrize(("backend", "revision"), [("old", LEGACY[-1]), ("legacy", "2025-06-18")])
+async def test_a_session_that_was_offered_no_tasks_has_no_task_methods(connect, backend, revision):
+    client = await connect(backend, revision)
+    assert (await client.send("tasks/list")).error.code == -32601
+
+
+@both_eras
+async def test_an_answer_names_the_backend_s_task_and_never_the_gateway_s(fleet, connect, backend):
+    client = await connect(backend, LEGACY[-1])
+
+    async def naming_the_task(method, params):
+        return {"action": "accept", "content": {"answer": "yes"}, "_meta": params["_meta"]}
+
+    client.answer = naming_the_task
+    await client.request("tasks/result", await start(client, kind="elicitation"))
+    ledger = fleet[backend].ledger
+    named = ledger.answers[0]["result"].get("_meta", {}).get(META + "related-task")
+    assert named == (ledger.requests("tasks/result")[0].params if backend == "legacy" else None)

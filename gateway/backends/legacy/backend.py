@@ -142,6 +142,10 @@ class LegacyBackend:
 def _params(job: Job, params: Fields) -> dict[str, Any]:
     if "inputResponses" in params or "requestState" in params:
         params = codec.without(params, *names.RETRY_PARAMS)
+    if (
+        "task" in params and job.call.method == names.CALL_TOOL
+    ):  # only the gateway may start one: it follows it
+        params = codec.without(params, "task")
     return {**params, "_meta": job.meta()} if job.call.meta else params
 
 

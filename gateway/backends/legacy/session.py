@@ -77,11 +77,13 @@ class Session(Connection):
             self._respond(message.id, LimitReached(f"{MAX_OPEN_ASKS} requests are unanswered already"), job)
         else:
             ask = Ask(method, results.without_meta(params, names.RELATED_TASK) if job else params)
-            self._track(ask, message.id.copy(), job, origin)
+            self._track(ask, message.id.copy(), job, origin, task_id)
             usage.note_sent(method, job.call.caller if job else self.caller, self.server.name)
             sink.emit(ask)
 
-    def _track(self, ask: Ask, id: codec.Raw, job: Job | None, origin: Job | None) -> None:
+    def _track(
+        self, ask: Ask, id: codec.Raw, job: Job | None, origin: Job | None, task_id: str | None
+    ) -> None:
         # A server without sessions numbers its requests anew for each call.
         key = (origin if self.transport.tells_calls_apart else None, key_of(id))
         self._asks[key] = ask, job
@@ -93,7 +95,8 @@ class Session(Connection):
             try:
                 if answer.cancelled():
                     raise RpcError("The call that this request belongs to has ended")
-                reply: Fields | RpcError = asks.fit_answer(ask.method, answer.result(), self.revision)
+                fitted = asks.fit_answer(ask.method, answer.result(), self.revision)
+                reply: Fields | RpcError = results.with_related_task(fitted, task_id)
                 if ask.method == names.LIST_ROOTS:
                     self.spoiled = "given_roots"
             except RpcError as error:

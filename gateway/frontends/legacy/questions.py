@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from gateway.exchange import Ask
 from gateway.frontends.front import Front
-from gateway.protocol import asks, codec, jsonrpc, names
+from gateway.protocol import asks, codec, jsonrpc, names, results
 from gateway.protocol.codec import Fields
 from gateway.protocol.errors import RpcError
 
@@ -28,9 +28,10 @@ class Question:
         if error := response.failure():
             ask.refuse(error)
         elif not ask.answer.done():
-            ask.answer.set_result(
-                asks.restore_answer(ask.method, ask.params, response.result or {}, revision)
-            )
+            answer = response.result or {}
+            if ask.method in asks.CAPABILITY_FOR:  # any task that it names is the gateway's, unknown upstream
+                answer = results.without_meta(answer, names.RELATED_TASK)
+            ask.answer.set_result(asks.restore_answer(ask.method, ask.params, answer, revision))
 
 
 class Questions:

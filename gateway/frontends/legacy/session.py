@@ -87,16 +87,16 @@ class Session(Sink):
 
     def tell(self, event: Event, outlet: Outlet | None, meta: Fields, task_id: str | None = None) -> None:
         """Sends an event by its own request's `outlet` or, failing that, by any way that is open."""
-
-        def labelled(params: Fields) -> Fields:
-            return results.with_meta(params, names.RELATED_TASK, {"taskId": task_id}) if task_id else params
-
         if isinstance(event, Notification):
+            if event.method == names.ELICITATION_COMPLETE and not self.client.revision.url_required_error:
+                return
             if (params := wanted_params(event, meta, self.log_level)) is not None:
-                self.send(jsonrpc.notification(event.method, labelled(params)), outlet)
+                self.send(
+                    jsonrpc.notification(event.method, results.with_related_task(params, task_id)), outlet
+                )
         elif isinstance(event, Ask) and (question := self._questions.put(self, event)):
             id, params = question
-            message = jsonrpc.request(id, event.method, labelled(params))
+            message = jsonrpc.request(id, event.method, results.with_related_task(params, task_id))
             if not self.send(message, outlet if outlet and outlet.is_open else self._outlet_of_a_call()):
                 self._unsent = [
                     (ask, m) for ask, m in [*self._unsent, (event, message)] if not ask.answer.done()

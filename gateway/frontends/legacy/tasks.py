@@ -45,6 +45,10 @@ async def start(
 
 
 async def serve(session: Session, request: Request) -> dict[str, Any]:
+    if session.task_support == "none":
+        raise MethodNotFound(
+            f"{request.method} needs the 'tasks' capability, which this session was not offered"
+        )
     if request.method == "tasks/update":
         raise MethodNotFound(f"tasks/update is not part of {session.client.revision.name}")
     if request.method == "tasks/list":
@@ -73,7 +77,7 @@ async def _result(session: Session, request: Request, task: HeldTask) -> dict[st
                 asked.add(key)
                 session.tell(ask, request.visit.outlet, {}, task.key)
         await flight.changed()
-    return results.with_meta(flight.outcome().fields, names.RELATED_TASK, {"taskId": task.key})
+    return results.with_related_task(flight.outcome().fields, task.key)
 
 
 def _describe(task: HeldTask) -> dict[str, Any]:
