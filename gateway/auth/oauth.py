@@ -12,6 +12,7 @@ from oauthlib.oauth2 import WebApplicationClient
 from yarl import URL
 
 from gateway import __version__
+from gateway.protocol.errors import RpcError
 
 T = TypeVar("T")
 
@@ -21,12 +22,12 @@ _ASSUMED_LIFETIME = 3600.0
 _PARAMETER = re.compile(r'([\w-]+)\s*=\s*(?:"((?:[^"\\]|\\.)*)"|([^\s,]*))|([\w-]+)')
 
 
-class OAuthError(Exception):
-    """The message is for people, and quotes no token. `code` is set if a server gave a definite refusal."""
+class OAuthError(RpcError):
+    """The message is for people, and quotes no token. `oauth_code` is set for a definite refusal."""
 
-    def __init__(self, message: str, code: str | None = None) -> None:
+    def __init__(self, message: str, oauth_code: str | None = None) -> None:
         super().__init__(message)
-        self.code = code
+        self.oauth_code = oauth_code
 
 
 class Fetched(msgspec.Struct):

@@ -92,7 +92,7 @@ class Browser:
         if fault := _fault(query, request, resources):
             if not is_local:  # anyone can be a client, so a redirect unasked would be an open one
                 raise fault
-            return self._back(login, error=fault.code, error_description=str(fault))
+            return self._back(login, error=fault.oauth_code, error_description=str(fault))
         response = page(
             200,
             client=client,
@@ -129,7 +129,7 @@ class Browser:
             return self._back(login, code=await self._log_in(login, query))
         except (OAuthError, InvalidToken, Unavailable) as error:
             log.warning("login_failed", error=str(error))
-            denied = isinstance(error, OAuthError) and error.code == "access_denied"
+            denied = isinstance(error, OAuthError) and error.oauth_code == "access_denied"
             return self._back(login, error="access_denied" if denied else "server_error")
 
     async def _log_in(self, login: _Login, response: Mapping[str, str]) -> str:

@@ -57,7 +57,7 @@ class Bridge:
         try:
             response = await self._answer(request, resources)
         except (OAuthError, Unavailable) as error:
-            code = error.code if isinstance(error, OAuthError) else None
+            code = error.oauth_code if isinstance(error, OAuthError) else None
             if request.path in _PAGES:
                 response = page(400, problem=str(error))
             else:

@@ -103,7 +103,7 @@ class Grants:
             try:
                 following = replace(following, upstream=await self._renewed(grant.upstream))
             except OAuthError as error:
-                ended = error.code == "invalid_grant"
+                ended = error.oauth_code == "invalid_grant"
                 await self._swap(ticket, spent, None if ended else record, left)
                 raise (error if ended else OAuthError(str(error))) from None
             except asyncio.CancelledError:  # the client hung up, and will come back with the same ticket

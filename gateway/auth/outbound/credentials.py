@@ -183,7 +183,7 @@ class StoredLogin(Credentials):
             try:
                 tokens = await login.provider.refreshed(client, tokens, login.resource)
             except OAuthError as error:
-                raise OAuthError(f"{error}{self._advice() if error.code else ''}") from None
+                raise OAuthError(f"{error}{self._advice() if error.oauth_code else ''}") from None
             record.keep(replace(login, tokens=tokens))
         return tokens
 
