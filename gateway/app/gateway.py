@@ -13,7 +13,7 @@ from aiohttp import web
 from gateway import __version__
 from gateway.admin.server import PROBES, Admin
 from gateway.app.core import Core
-from gateway.app.listener import Listener
+from gateway.app.listener import Listener, tls_context
 from gateway.cluster import Seat
 from gateway.config import ConfigError, Settings
 from gateway.config.types import is_loopback
@@ -98,7 +98,10 @@ class Gateway:
 
     def reload(self) -> None:
         with reloading():
-            self.core.configure(checked_successor(self.core.settings, self._reread()))
+            settings = checked_successor(self.core.settings, self._reread())
+            renewed = tls_context(settings.tls)
+            self.core.configure(settings)
+            self._public.present(renewed)
 
 
 def announce(settings: Settings, url: str, admin_url: str) -> None:

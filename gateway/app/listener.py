@@ -48,13 +48,18 @@ class Listener:
         bound: socket.socket | None = None,
     ) -> None:
         """`bound` is a socket for that host and port which a supervisor has made."""
-        self._tls = _tls_context(tls) if tls else None
+        self._tls = tls_context(tls)
         listen = functools.partial(
             asyncio.get_running_loop().create_server, self._http, ssl=self._tls, backlog=_BACKLOG
         )
         with _explaining(setting, host, port):
             self._socket = await (listen(sock=bound) if bound else listen(host, port))
         self.url = url_of(self._socket.sockets[0], host, tls)
+
+    def present(self, renewed: ssl.SSLContext | None) -> None:
+        """Gives new connections another certificate. A listening socket cannot change its own context."""
+        if self._tls:
+            self._tls.sni_callback = lambda connection, *_: setattr(connection, "context", renewed)
 
     @property
     def has_connections(self) -> bool:
@@ -115,7 +120,9 @@ def _explaining(setting: str, host: str, port: int) -> Iterator[None]:
         raise ConfigError(f"{setting}: cannot listen on {host}:{port}: {reason}") from None
 
 
-def _tls_context(settings: ListenerTls) -> ssl.SSLContext:
+def tls_context(settings: ListenerTls | None) -> ssl.SSLContext | None:
+    if settings is None:
+        return None
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     try:
         context.load_cert_chain(settings.cert, settings.key)

@@ -28,6 +28,8 @@ class Upstream:
         self.name = name
         self.settings = settings
         self.running = 0
+        self.successor: Upstream | None = None
+        """Once a reload has replaced it: takes what still comes here, such as a call's next round."""
 
         def on_change(notification: str) -> None:
             self.invalidate(notification)
@@ -40,13 +42,16 @@ class Upstream:
             server.credentials = credentials_for(name, settings, node)
         self.backend = Backend(server)
         self.cache = Cache(name, memory, self.backend)
-        self._definitions = Definitions(self.cache, settings.startup_timeout)
+        time_to_open = settings.connect_timeout + settings.probe_timeout + settings.startup_timeout
+        self._definitions = Definitions(self.cache, time_to_open)
         self.subscriptions = Subscriptions(self._definitions, limits, self.invalidate)
         self._first: Handler = self.subscriptions
         if settings.sessions == "sticky":
             self._first = Sticky(stays, settings.session_idle, self.subscriptions)
 
     async def call(self, call: Call) -> Result:
+        if self.successor:
+            return await self.successor.call(call)
         call.served.backend = self.name
         self.running += 1
         try:

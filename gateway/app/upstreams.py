@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import ssl
 from collections.abc import Iterator
 
 from gateway.app.upstream import Upstream
+from gateway.backends.transports.endpoint import Endpoint, tls_context
 from gateway.cluster import Node
 from gateway.concurrency import Tasks
 from gateway.config import ConfigError, Limits, Settings
@@ -25,22 +27,25 @@ class Upstreams:
         self._node = node
         self._limits = limits
         self._retiring: set[Upstream] = set()
+        self._renewed_tls: dict[Endpoint, ssl.SSLContext | bool] = {}
         self._unannounced: set[tuple[str, str]] = set()
         self._tasks = Tasks()
         node.store.subscribe(self._heard, on_gap=self._forget_all)
 
     def plan(self, settings: Settings) -> dict[str, Upstream]:
         """The backends for these settings. Nothing changes or starts until `switch_to`."""
-        planned = {}
+        planned, self._renewed_tls = {}, {}
         for name, backend in settings.backends.items():
             kept = self.current.get(name)
-            if kept and kept.settings.same_server_as(backend):
-                planned[name] = kept
-                continue
             try:
-                planned[name] = Upstream(
-                    name, backend, self._limits, self.memory, self.stays, self._node, self._announce
-                )
+                if kept and kept.settings.same_server_as(backend):
+                    planned[name] = kept
+                    if kept.backend.endpoint:
+                        self._renewed_tls[kept.backend.endpoint] = tls_context(backend.tls)
+                else:
+                    planned[name] = Upstream(
+                        name, backend, self._limits, self.memory, self.stays, self._node, self._announce
+                    )
             except OSError as error:
                 raise ConfigError(f"backends.{name}.tls: cannot use these files: {error}") from None
         return planned
@@ -51,11 +56,14 @@ class Upstreams:
     def switch_to(self, planned: dict[str, Upstream], memory: Memory) -> None:
         before, self.current = set(self.current.values()), planned
         self.memory = memory
+        for endpoint, context in self._renewed_tls.items():
+            endpoint.tls = context
         for upstream in planned.values():
             upstream.cache.memory = self.memory
             if upstream not in before:
                 upstream.backend.start()
         for upstream in before.difference(planned.values()):
+            upstream.successor = planned.get(upstream.name)
             self._retiring.add(upstream)
             self._tasks.spawn(self._retire(upstream))
 
