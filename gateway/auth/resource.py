@@ -72,7 +72,8 @@ class ResourceServer:
             digest = _digest(bearer[1])
             cache_key = codec.digest([digest, forwarded])
             if name := self._api_keys.get(digest):
-                return Identity(codec.digest(["api key", name, forwarded]), cache_key, name, forwarded)
+                key = codec.digest(["api key", name, forwarded])
+                return Identity(key, cache_key, name, forwarded, verified=codec.digest(["api key", name]))
             claims, exchangeable = await self._claims(bearer[1], route)
             identity = Identity(
                 key=codec.digest([claims["iss"], claims["sub"], forwarded]),
@@ -83,6 +84,7 @@ class ResourceServer:
                 scopes=_scopes_in(claims),
                 claims=claims,
                 expires_at=float(claims["exp"]),
+                verified=codec.digest([claims["iss"], claims["sub"]]),
             )
         except InvalidToken as error:
             raise self._refusal(path, "invalid_token", str(error)) from None

@@ -193,6 +193,15 @@ class Settings(Section):
                 raise ValueError(f"backends.{name}.oauth: a login needs 'state_dir' or 'store' to be kept in")
         return self
 
+    @model_validator(mode="after")
+    def _callers_can_be_told_apart(self) -> Self:
+        for callers in filter(None, (each for rule in self.policy for each in (rule.when, rule.unless))):
+            if not self.auth:
+                raise ValueError("policy: 'when' and 'unless' need 'auth:', which verifies the caller")
+            if (callers.scope or callers.claims) and not self.auth.has_users:
+                raise ValueError("policy: 'scope' and 'claims' need 'auth.jwt' or 'auth.bridge'")
+        return self
+
     @field_validator("store")
     @classmethod
     def _redis_url(cls, url: str | None) -> str | None:

@@ -34,6 +34,8 @@ class Identity:
     scopes: frozenset[str] = frozenset()
     claims: Mapping[str, Any] = field(default_factory=dict, repr=False)
     expires_at: float | None = None
+    verified: str | None = None
+    """With `auth:`, who it is whatever headers they send."""
 
 
 ANONYMOUS = Identity(key="", cache_key="")

@@ -56,7 +56,8 @@ class RateLimit:
         on_behalf = call.caller.conversation and (call.pinned_to or call.method == names.LISTEN)
         if on_behalf or _is_notice(call):
             return await self._next.call(call)
-        caller, (limit, period) = call.caller.identity.key, self._rate
+        identity, (limit, period) = call.caller.identity, self._rate
+        caller = identity.verified or identity.key  # or changing a forwarded header would reset the count
         window, elapsed = divmod(time.time(), period)
         if await self._count(caller, int(window), 1) > limit:
             raise LimitReached(

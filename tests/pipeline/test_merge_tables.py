@@ -43,6 +43,8 @@ def test_every_name_is_fit_distinct_and_under_its_own_prefix():
         ("}\nlimits: {rate: 5/0s}", "a rate such as 100/s"),
         ("}\npolicy: [{backends: c, tools: {deny: x}}]", "no backend is named 'c'"),
         ("}\npolicy: [{backends: a}]", "a rule needs"),
+        ("}\npolicy: [{unless: {name: ann}, tools: {deny: x}}]", "need 'auth:'"),
+        ("}\nauth: {api_keys: {ann: k}}\npolicy: [{when: {scope: s}, tools: {deny: x}}]", "need 'auth.jwt'"),
     ],
 )
 def test_settings_that_cannot_work_are_refused(tmp_path, settings, complaint):
