@@ -35,6 +35,8 @@ class StreamableHttp(Transport):
         self._issued_session: str | None = None
         self._is_legacy = False
         self._has_stream = False
+        self._stream_tried = asyncio.Event()
+        self._stream_needed = asyncio.Event()
         self._tasks = Tasks()
 
     def begin_session(self, version: str) -> None:
@@ -47,6 +49,8 @@ class StreamableHttp(Transport):
     async def send(
         self, body: bytes, caller: Caller, headers: Mapping[str, str], pending: Pending | None
     ) -> None:
+        if self._has_stream and pending and not self._stream_tried.is_set():
+            await self._wait_for_stream()  # a server drops a question that finds no stream open
         response = await self._endpoint.request(
             "POST", caller, {**POST_HEADERS, **self._session_headers, **headers}, body
         )
@@ -148,24 +152,29 @@ class StreamableHttp(Transport):
             failures = failures + 1 if parser.last_id == before and parser.retry is None else 0
 
     async def listen(self) -> bool:
-        tried = asyncio.Event()
         self._has_stream = True  # until the server says otherwise
-        self._tasks.spawn(self._hold_stream(tried))
-        await wait_for_event(tried, _GET_PATIENCE)
+        self._tasks.spawn(self._hold_stream(self._stream_tried))
+        await self._wait_for_stream()
         return self._has_stream
+
+    async def _wait_for_stream(self) -> None:
+        self._stream_needed.set()
+        await wait_for_event(self._stream_tried, _GET_PATIENCE)
+        self._stream_tried.set()
 
     async def _hold_stream(self, tried: asyncio.Event) -> None:
         # A server that is down is asked again sooner, as its return is how a restart is noticed.
         when_up, when_down = Backoff(0.1, _LONGEST_PAUSE), Backoff(0.1, 2)
         parser, had_stream = None, False
         while self._has_stream:
-            began, backoff = time.monotonic(), when_up
+            began, backoff, was_cut = time.monotonic(), when_up, False
             try:
                 response = await self._get(self._receiver.caller, parser)
                 if response.status == 200 and response.content_type not in _NOT_A_STREAM:
                     had_stream = True
                     tried.set()
                     parser = await self._read(response, None, parser)
+                    was_cut = not response.content.is_eof() or time.monotonic() - began > _STEADY_AFTER
                 elif response.status >= 500:
                     response.close()
                     backoff = when_down if had_stream else when_up
@@ -175,10 +184,14 @@ class StreamableHttp(Transport):
             except BackendFailure:
                 backoff = when_down
             tried.set()
+            self._stream_needed.clear()
+            if was_cut and not (parser and (parser.last_id or parser.retry)):  # else the server keeps events
+                tried.clear()
             if time.monotonic() - began > _STEADY_AFTER:
                 when_up.reset()
                 when_down.reset()
-            await asyncio.sleep(min(max(backoff.next(), (parser and parser.retry) or 0), _LONGEST_PAUSE))
+            pause = min(max(backoff.next(), (parser and parser.retry) or 0), _LONGEST_PAUSE)
+            await wait_for_event(self._stream_needed, pause)
 
     async def _worth_retrying(
         self, response: aiohttp.ClientResponse, had_stream: bool, resumed: bool
