@@ -3,7 +3,7 @@
 import base64
 import re
 from collections.abc import Iterator, Mapping
-from decimal import Decimal, InvalidOperation
+from decimal import Decimal
 from typing import Any
 
 from msgspec import Raw
@@ -23,6 +23,7 @@ Mirrors = dict[str, tuple[str, ...]]
 TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _PLAIN = re.compile(r"(?:[!-~](?:[ -~]*[!-~])?)?")
 _LEGAL = re.compile(r"[\t -~]*")
+_NUMBER = re.compile(r"[-+]?[0-9]+(\.[0-9]*)?([eE][-+]?[0-9]{1,4})?")
 _DATA_KEYWORDS = {"const", "default", "enum", "examples"}
 
 
@@ -126,7 +127,5 @@ def check_arguments(mirrors: Mirrors, arguments: Raw | None, sent: Mapping[str, 
 def _agrees(header_value: str, value: str | int | float) -> bool:
     if isinstance(value, str | bool):
         return header_value == _spell(value)
-    try:
-        return Decimal(header_value) == Decimal(str(value))
-    except InvalidOperation:
-        return False
+    # Decimal alone would also take "1_0" and other scripts' digits, which a router reads differently.
+    return bool(_NUMBER.fullmatch(header_value)) and Decimal(header_value) == Decimal(str(value))

@@ -87,6 +87,7 @@ def test_any_text_survives_as_a_header(value):
 @given(header_text, header_text | st.integers() | st.booleans() | st.floats() | st.none())
 @example("1.0", 1)
 @example("", 1e23)
+@example("=?base64?MS4e?=", 1)
 def test_a_header_agrees_with_its_argument_or_is_refused(sent, argument):
     properties.any_header_is_read_or_refused(sent, argument)
 
