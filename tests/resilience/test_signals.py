@@ -84,14 +84,14 @@ async def test_children_end_even_if_the_gateway_is_killed(lab):
 
 async def test_an_unchanged_backend_keeps_its_sessions_calls_and_streams(lab, gateway, through):
     server, added = await lab.server(transport="stdio"), await lab.server()
-    modern, legacy = await through(server), await through.again(LEGACY[-1])
+    modern, legacy = await through(server, prefix="main_"), await through.again(LEGACY[-1])
     session = await legacy.call("session")
     await modern.listen(resourceSubscriptions=["test://note"])
     finish = await parked(modern)
     children, handshakes = set(gateway.children()), len(server.ledger.handshakes)
 
     config = {
-        "backends": {"main": server.backend(), "added": added.backend()},
+        "backends": {"main": server.backend(prefix="main_"), "added": added.backend()},
         "limits": {"max_request_size": 999},
     }
     assert await gateway.reload(config)

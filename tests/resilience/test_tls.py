@@ -61,7 +61,7 @@ async def test_a_server_that_cannot_be_verified_is_sent_nothing(lab, through, au
     client = await through(server, **({"tls": {"ca": authority.pem}} if fault == "another name" else {}))
     message = (await failure(client)).message
     assert "backends.main.tls" in message
-    assert ("mismatch" if fault == "another name" else "issuer") in message
+    assert ("mismatch" if fault == "another name" else "self-signed") in message
     assert not server.ledger.http
 
 
@@ -92,9 +92,12 @@ async def test_a_reload_takes_up_a_backend_s_renewed_files_and_keeps_its_session
     await echo(client)
 
 
-async def test_the_listener_speaks_tls_and_a_reload_takes_up_its_renewed_files(lab, authority, tmp_path):
+@pytest.mark.parametrize("workers", [1, 2])
+async def test_the_listener_speaks_tls_and_a_reload_takes_up_its_renewed_files(
+    lab, authority, tmp_path, workers
+):
     server = await lab.server()
-    gateway = await lab.gateway(server, tls=authority.issue("127.0.0.1"))
+    gateway = await lab.gateway(server, tls=authority.issue("127.0.0.1"), workers=workers)
     assert gateway.url.startswith("https://")
     client = authority.trusted_by(await lab.client(gateway.url, LEGACY[-1], initialize=False))
     await client.initialize()
