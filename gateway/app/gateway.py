@@ -98,10 +98,12 @@ class Gateway:
 
     def reload(self) -> None:
         with reloading():
-            settings = checked_successor(self.core.settings, self._reread())
-            renewed = tls_context(settings.tls)
-            self.core.configure(settings)
-            self._public.present(renewed)
+            self.configure(checked_successor(self.core.settings, self._reread()))
+
+    def configure(self, settings: Settings) -> None:
+        renewed = tls_context(settings.tls)
+        self.core.configure(settings)
+        self._public.present(renewed)
 
 
 def announce(settings: Settings, url: str, admin_url: str) -> None:

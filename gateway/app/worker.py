@@ -52,7 +52,7 @@ async def _obey(channel: Channel, gateway: Gateway) -> None:
     with contextlib.suppress(EOFError):
         while True:
             try:
-                gateway.core.configure(await channel.receive())
+                gateway.configure(await channel.receive())
                 channel.send(None)
             except ConfigError as error:
                 channel.send(str(error))
