@@ -17,7 +17,7 @@ from multidict import CIMultiDict
 from yarl import URL
 
 from gateway.cluster.sealing import Sealer
-from gateway.concurrency import Shared
+from gateway.concurrency import Shared, Tasks
 from gateway.telemetry import log
 
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
@@ -59,6 +59,7 @@ class Peers:
         self._alive: TTLCache[str, bool] = TTLCache(10_000, _VERDICT_TTL)
         """Either verdict is soon forgotten: a process that did not answer may only have stalled."""
         self._greetings: Shared[bool] = Shared()
+        self._tasks = Tasks()
 
     async def listen(self, host: str, port: int) -> None:
         server = web.Server(
@@ -85,6 +86,7 @@ class Peers:
 
     async def close(self) -> None:
         await self._runner.cleanup()
+        await self._tasks.close()
         await self._http.close()
 
     async def _receive(self, request: web.BaseRequest) -> web.StreamResponse:
@@ -120,20 +122,29 @@ class Peers:
         )
 
     async def _greet(self, address: str) -> bool:
+        """A late answer still counts, and withdraws the verdict on a process that had only stalled."""
+        asking = self._tasks.spawn(self._ask_for_proof(address))
+        await asyncio.wait([asking], timeout=_PATIENCE)
+        objection = asking.result() if asking.done() else "no answer"
+        if objection:
+            log.warning("peer_gone", peer=address, reason=objection)
+            self._alive[address] = False
+        return not objection
+
+    async def _ask_for_proof(self, address: str) -> str | None:
+        """Why the process is not there, if it is not."""
         ticket = self._seal(_Ticket(address))
         try:
             async with (
-                asyncio.timeout(_PATIENCE),
+                asyncio.timeout(_PATIENCE + _VERDICT_TTL),
                 self._http.get(_origin(address), headers={_TICKET: ticket}, allow_redirects=False) as reply,
             ):
-                alive = self._sealer.open("proof", reply.headers.get(_PROOF, "")) == ticket.encode()
-                reason = "restarted" if reply.status == MISDIRECTED else "another program or ERAGATE_SECRET"
-        except (aiohttp.ClientError, TimeoutError) as error:
-            alive, reason = False, "no answer" if isinstance(error, TimeoutError) else "no connection"
-        if not alive:
-            log.warning("peer_gone", peer=address, reason=reason)
-        self._alive[address] = alive
-        return alive
+                if self._sealer.open("proof", reply.headers.get(_PROOF, "")) != ticket.encode():
+                    return "restarted" if reply.status == MISDIRECTED else "another program or ERAGATE_SECRET"
+        except (aiohttp.ClientError, TimeoutError):
+            return "no connection"
+        self._alive[address] = True
+        return None
 
     def _seal(self, ticket: _Ticket) -> str:
         return self._sealer.seal("ticket", msgspec.json.encode(ticket))

@@ -73,7 +73,7 @@ async def test_a_reload_and_deaths_and_a_drain(lab):
     legacy = await lab.client(gateway.url, LEGACY, get_stream=False, headers=SCATTERED)
     modern = await lab.client(gateway.url, headers=SCATTERED)
 
-    assert await gateway.reload({"backends": {"main": second.backend()}, "workers": 2})
+    assert await gateway.reload({"backends": {"main": second.backend()}, "workers": 2, "drain_timeout": 25})
     assert not await gateway.reload({"backends": {"main": first.backend()}, "workers": 3})
     assert await gateway.metric("eragate_reloads_total") == 2
     await asyncio.gather(*(modern.call("echo") for _ in range(16)))
