@@ -7,10 +7,10 @@ from typing import Self
 
 import aiohttp
 from aiohttp import web
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import generate_latest
 from yarl import URL
 
-from gateway.admin.server import PROBES
+from gateway.admin.server import PROBES, exposition, probe
 from gateway.cluster.peers import end_to_end
 from gateway.concurrency import Tasks
 from gateway.telemetry import metrics
@@ -48,14 +48,11 @@ class WorkersAdmin:
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         if request.path in PROBES:
-            ready = request.path != "/readyz" or self._is_ready()
-            return web.Response(text="ok\n") if ready else web.Response(status=503, text="not ready\n")
+            return probe(request.path, self._is_ready())
         if request.path == "/metrics":
             await self._poll()
             self._totals.report("supervisor", generate_latest(metrics.REGISTRY).decode())
-            return web.Response(
-                body=generate_latest(self._totals), headers={"Content-Type": CONTENT_TYPE_LATEST}
-            )
+            return exposition(self._totals)
         for url in list(self._urls):
             with contextlib.suppress(aiohttp.ClientError, TimeoutError):
                 target = URL(url + request.rel_url.raw_path_qs, encoded=True)

@@ -4,22 +4,29 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Callable
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
+from gateway.admin.status import Status
+from gateway.app.census import backend_states
 from gateway.app.gates import Gates
 from gateway.app.routes import build_routes
 from gateway.app.stages import Stages
 from gateway.app.upstreams import Upstreams
 from gateway.cluster import Node, Seat
 from gateway.concurrency import Tasks
-from gateway.config import Limits, Settings
+from gateway.config import ConfigError, Limits, Settings
+from gateway.config.settings import TracingSettings
 from gateway.frontends.dispatch import Dispatcher
 from gateway.frontends.front import Front, Stopping
 from gateway.frontends.http.forwarding import ForwardedCall
 from gateway.frontends.http.guard import Guard
 from gateway.frontends.http.handler import HttpHandler
 from gateway.frontends.pipe import PipeStream
+from gateway.frontends.retirement import Retirements
 from gateway.telemetry import log, metrics
+
+if TYPE_CHECKING:
+    from gateway.telemetry.tracing import Tracer
 
 _SWEEP_INTERVAL = 5.0
 _DRAIN_POLL = 0.02
@@ -30,6 +37,7 @@ _LINGER = 2.0
 class Core:
     upstreams: Upstreams
     stages: Stages
+    status: Status
 
     def __init__(self, settings: Settings, seat: Seat | None = None) -> None:
         self._seat = seat
@@ -43,11 +51,16 @@ class Core:
     async def __aenter__(self) -> Self:
         log.configure(self.settings.log.level, self.settings.log.format)
         front = self.front
+        front.tracer = _start_tracing(self.settings.tracing) if self.settings.tracing else None
         front.node = await Node.start(self.settings, self.http.handle, self._seat)
         front.node.store.subscribe(self.dispatcher.legacy.sessions.heard)
         self._gates = Gates(front.node)
-        self.upstreams = upstreams = Upstreams(front.node, front.limits)
+        self.upstreams = upstreams = Upstreams(front.node, front.limits, front.tracer)
         self.stages = Stages(front.node)
+        parking = self.dispatcher.modern.parking
+        self.status = Status(
+            front.node, lambda: backend_states(upstreams.current.values(), parking.by_backend())
+        )
         try:
             self.configure(self.settings)
         except BaseException:
@@ -58,7 +71,9 @@ class Core:
         metrics.CACHE_SIZE.source = lambda: [((), upstreams.memory.currsize)]
         metrics.BACKEND_SESSIONS.source = upstreams.sessions
         metrics.BACKEND_UP.source = upstreams.health
+        metrics.SUNSET.source = lambda: front.retirements.sunsets()
         self._housekeeping.spawn(self._sweep())
+        self._housekeeping.spawn(self.status.keep_current())
         return self
 
     def configure(self, settings: Settings) -> None:
@@ -76,6 +91,7 @@ class Core:
         log.configure(settings.log.level, settings.log.format)
         self.upstreams.switch_to(planned, memory)
         self.front.routes, self.http.guard = routes, guard
+        self.front.retirements = Retirements(settings)
         self.http.gate = self._gates.build(settings)
 
     def listens_at(self, url: str) -> None:
@@ -130,4 +146,15 @@ class Core:
         await self.stages.close()
         await self.upstreams.close()
         await self._gates.close()
+        await self.status.close()
         await front.node.close()
+        if front.tracer:
+            await front.tracer.close()
+
+
+def _start_tracing(settings: TracingSettings) -> "Tracer":
+    try:
+        from gateway.telemetry.tracing import Tracer
+    except ImportError:
+        raise ConfigError("'tracing' needs OpenTelemetry: install eragate with its extra [tracing]") from None
+    return Tracer(settings)

@@ -11,7 +11,8 @@ from typing import NamedTuple, Self
 from aiohttp import web
 
 from gateway import __version__
-from gateway.admin.server import PROBES, Admin
+from gateway.admin import pages
+from gateway.admin.server import PROBES, Admin, probe
 from gateway.app.core import Core
 from gateway.app.listener import Listener, tls_context
 from gateway.cluster import Seat
@@ -40,7 +41,7 @@ class Gateway:
         self.core = Core(settings, post.seat if post else None)
         self._post = post
         self._reread = reread or (lambda: settings)
-        self._admin = Admin(lambda: not self._stop.is_set())
+        self._admin = Admin(lambda: not self._stop.is_set(), self._show)
         self._stop = asyncio.Event()
         self._draining: asyncio.Task[None] | None = None
         self._cleanup = contextlib.AsyncExitStack()
@@ -75,8 +76,14 @@ class Gateway:
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         if request.path in PROBES:
-            return self._admin.probe(request.path)
+            return probe(request.path, not self._stop.is_set())
         return await self.core.http.handle(request)
+
+    async def _show(self, request: web.BaseRequest) -> web.Response:
+        core, settings = self.core, self.core.settings
+        if is_loopback(settings.admin_host or settings.host) and not core.http.guard.knows_host(request):
+            return web.Response(status=403, text="The Host header is not allowed (allowed_hosts)\n")
+        return await pages.serve(request, lambda days: core.status.report(settings, self.url, days))
 
     def stop(self) -> None:
         """The first time it drains; the second time it stops waiting."""

@@ -1,6 +1,7 @@
 """One backend with the stages that hold state about it. It outlives a reload that does not change it."""
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
 
 from gateway.backends.backend import Backend
 from gateway.backends.server import Server
@@ -12,19 +13,24 @@ from gateway.pipeline.definitions import Definitions
 from gateway.pipeline.sticky import Stays, Sticky
 from gateway.pipeline.subscriptions import Subscriptions
 
+if TYPE_CHECKING:
+    from gateway.telemetry.tracing import Tracer
+
+
+class Commons(NamedTuple):
+    """What all backends share for the life of the process."""
+
+    node: Node
+    limits: Limits
+    stays: Stays
+    tracer: "Tracer | None"
+    announce: Callable[[str, str], None]
+    """Tells the other processes of a backend's change notification."""
+
 
 class Upstream:
-    def __init__(
-        self,
-        name: str,
-        settings: BackendSettings,
-        limits: Limits,
-        memory: Memory,
-        stays: Stays,
-        node: Node,
-        announce: Callable[[str, str], None],
-    ) -> None:
-        """`announce` tells the other processes of a backend's change notification."""
+    def __init__(self, name: str, settings: BackendSettings, memory: Memory, commons: Commons) -> None:
+        node, limits, stays, tracer, announce = commons
         self.name = name
         self.settings = settings
         self.running = 0
@@ -41,7 +47,7 @@ class Upstream:
 
             server.credentials = credentials_for(name, settings, node)
         self.backend = Backend(server)
-        self.cache = Cache(name, memory, self.backend)
+        self.cache = Cache(name, memory, tracer.around(settings, self.backend) if tracer else self.backend)
         time_to_open = settings.connect_timeout + settings.probe_timeout + settings.startup_timeout
         self._definitions = Definitions(self.cache, time_to_open)
         self.subscriptions = Subscriptions(self._definitions, limits, self.invalidate)

@@ -4,8 +4,9 @@ import asyncio
 import contextlib
 import ssl
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-from gateway.app.upstream import Upstream
+from gateway.app.upstream import Commons, Upstream
 from gateway.backends.transports.endpoint import Endpoint, tls_context
 from gateway.cluster import Node
 from gateway.concurrency import Tasks
@@ -15,17 +16,20 @@ from gateway.pipeline.sticky import Stays
 from gateway.protocol import codec, names
 from gateway.protocol.errors import Unavailable
 
+if TYPE_CHECKING:
+    from gateway.telemetry.tracing import Tracer
+
 _ANNOUNCE_PAUSE = 0.05
 _RETIREMENT_POLL = 0.1
 
 
 class Upstreams:
-    def __init__(self, node: Node, limits: Limits) -> None:
+    def __init__(self, node: Node, limits: Limits, tracer: "Tracer | None") -> None:
         self.current: dict[str, Upstream] = {}
         self.memory = Memory(limits.cache_size)
         self.stays = Stays(node.claims)
         self._node = node
-        self._limits = limits
+        self._commons = Commons(node, limits, self.stays, tracer, self._announce)
         self._retiring: set[Upstream] = set()
         self._renewed_tls: dict[Endpoint, ssl.SSLContext | bool] = {}
         self._unannounced: set[tuple[str, str]] = set()
@@ -43,9 +47,7 @@ class Upstreams:
                     if kept.backend.endpoint:
                         self._renewed_tls[kept.backend.endpoint] = tls_context(backend.tls)
                 else:
-                    planned[name] = Upstream(
-                        name, backend, self._limits, self.memory, self.stays, self._node, self._announce
-                    )
+                    planned[name] = Upstream(name, backend, self.memory, self._commons)
             except OSError as error:
                 raise ConfigError(f"backends.{name}.tls: cannot use these files: {error}") from None
         return planned

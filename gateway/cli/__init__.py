@@ -6,12 +6,15 @@ from gateway import __version__
 from gateway.cli.check import check
 from gateway.cli.demo import demo
 from gateway.cli.login import login
+from gateway.cli.probe import probe
+from gateway.cli.report import report
 from gateway.cli.serve import serve
 from gateway.cli.stdio import stdio
 
 
 @click.group(
-    commands=[serve, demo, check, login, stdio], context_settings={"help_option_names": ["-h", "--help"]}
+    commands=[serve, demo, check, probe, report, login, stdio],
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, message="eragate %(version)s")
 def main() -> None:

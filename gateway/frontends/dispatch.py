@@ -7,6 +7,7 @@ from gateway.exchange import ANONYMOUS, Identity
 from gateway.frontends.front import Front
 from gateway.frontends.legacy.frontend import LegacyFrontend
 from gateway.frontends.modern.frontend import ModernFrontend
+from gateway.frontends.modern.tickets import STATES
 from gateway.frontends.visit import ACCEPTED, Reply, Request, Visit
 from gateway.protocol import codec, headers, jsonrpc, names, revisions
 from gateway.protocol.codec import Fields
@@ -67,6 +68,10 @@ class Dispatcher:
                 await frontend.take_notification(request)
                 return ACCEPTED
             with record:
+                if tracer := self.front.tracer:
+                    last_round = STATES.traceparent(self.front.node.sealer, request)
+                    with tracer.serving(record, request.id, meta, visit.headers, last_round):
+                        return Reply(await frontend.serve(request))
                 return Reply(await frontend.serve(request))
         except RpcError as error:
             if not request.id or isinstance(error, Elsewhere):

@@ -1,13 +1,18 @@
 """What all frontends share: the routes, the quotas, and the owner of their background work."""
 
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from gateway.cluster import Node
 from gateway.concurrency import Tasks
 from gateway.config import Limits
 from gateway.exchange.route import Route
 from gateway.frontends.quota import Quota
+from gateway.frontends.retirement import Retirements
 from gateway.protocol.errors import BadRequest, Unavailable
+
+if TYPE_CHECKING:
+    from gateway.telemetry.tracing import Tracer
 
 
 class Stopping(Unavailable):
@@ -22,6 +27,8 @@ class NotFound(BadRequest):
 
 class Front:
     node: Node
+    retirements: Retirements
+    tracer: "Tracer | None"
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits

@@ -46,7 +46,8 @@ class Run:
         path = f"node/node_modules/@modelcontextprotocol/conformance/requirements/{self.revision}.yaml"
         listed = yaml.safe_load(Path(peers.installed(path)).read_bytes())
         unscored = [entry["scenario"] for entry in listed["not_scored"] if entry["leg"] == self.role]
-        return [[name for name in names if is_driven(name)] for names in (listed[self.role], unscored)]
+        # Those under auth/ are for extensions, such as DPoP, and are not run.
+        return listed[self.role], [name for name in unscored if not name.startswith("auth/")]
 
     def messages(self, scenario, status):
         """What the scenario's checks with this status have to say. Not having run is a failure."""
@@ -66,10 +67,6 @@ RUNS = [
     Run(MODERN),
     Run(LATEST_LEGACY),
 ]
-
-
-def is_driven(scenario):
-    return not scenario.startswith("auth/")
 
 
 async def suite(run, *args):
@@ -98,7 +95,7 @@ async def as_server(run):
 
 async def as_client(run):
     """Returns the output of the scenarios whose driver failed, which their checks need not show."""
-    driver = ("--command", f"{sys.executable} -m tests.conformance.driver")
+    driver = ("--command", f"{sys.executable} -m tests.conformance.driver", "--timeout", "90000")
     # `--requirements` would start every scenario at once, each with a gateway, and some are timed.
     cores = asyncio.Semaphore(os.cpu_count())
     broken = {}

@@ -9,13 +9,14 @@ import json
 import os
 import sys
 import tempfile
-from contextlib import AsyncExitStack
 from pathlib import Path
 
-from tests.support import MODERN, Gateway
+from tests.support import MODERN, Gateway, RpcError
 from tests.support.client import HttpClient
+from tests.support.identity import log_in
 
 CONTEXT = json.loads(os.environ.get("MCP_CONFORMANCE_CONTEXT", "{}"))
+SCENARIO = os.environ["MCP_CONFORMANCE_SCENARIO"]
 EXAMPLES = {"string": "text", "number": 2, "integer": 2, "boolean": True, "object": {}, "array": []}
 
 
@@ -60,19 +61,48 @@ async def echo_a_schema(client):
 SCRIPTS = {"json-schema-ref-no-deref": list_tools, "json-schema-2020-12-preservation": echo_a_schema}
 
 
-async def main(url):
+def config(url, folder):
+    if not SCENARIO.startswith("auth/"):
+        return {"backends": {"scenario": {"url": url}}}
+    oauth = {"grant": "login"} | {
+        key: CONTEXT[key] for key in ("client_id", "client_secret") if key in CONTEXT
+    }
+    if SCENARIO == "auth/basic-cimd":  # it expects this very URL, and does not fetch it
+        oauth["client_metadata_url"] = "https://conformance-test.local/client-metadata.json"
+    return {"backends": {"scenario": {"url": url, "oauth": oauth}}, "state_dir": folder}
+
+
+async def talk(gateway):
     revision = "2025-11-25" if os.environ["MCP_CONFORMANCE_PROTOCOL_VERSION"] == MODERN else MODERN
-    async with AsyncExitStack() as stack:
-        gateway = Gateway(Path(stack.enter_context(tempfile.TemporaryDirectory()), "gateway.yaml"))
-        gateway.write_config({"backends": {"scenario": {"url": url}}})
-        stack.push_async_callback(gateway.stop)
-        await gateway.start()
-        client = User(gateway.url, revision, validate=False)
-        await client.connect()
-        stack.push_async_callback(client.close)
+    client = User(gateway.url, revision, validate=False)
+    await client.connect()
+    try:
         if revision != MODERN:
             await client.initialize()
-        await SCRIPTS.get(os.environ["MCP_CONFORMANCE_SCENARIO"], use_everything)(client)
+        await SCRIPTS.get(SCENARIO, use_everything)(client)
+    finally:
+        await client.close()
 
 
-asyncio.run(main(sys.argv[1]))
+async def main(url):
+    """Plays an operator who logs in whenever the gateway says to, so that any limit is the gateway's own."""
+    with tempfile.TemporaryDirectory() as folder:
+        gateway = Gateway(Path(folder, "gateway.yaml"))
+        gateway.write_config(config(url, folder))
+        while True:
+            if SCENARIO.startswith("auth/"):
+                status, said = await log_in(gateway.config_file, "scenario")
+                if status:
+                    return said
+            gateway = Gateway(gateway.config_file)
+            try:
+                await gateway.start()
+                return await talk(gateway)
+            except RpcError as error:
+                if "run `eragate login" not in error.message:
+                    raise
+            finally:
+                await gateway.stop()
+
+
+sys.exit(asyncio.run(main(sys.argv[1])))

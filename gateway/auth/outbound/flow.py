@@ -23,7 +23,7 @@ _PATIENCE = 600
 _AUTH_METHODS = ("none", "client_secret_basic", "client_secret_post")
 
 
-class _Resource(msgspec.Struct):
+class Resource(msgspec.Struct):
     resource: str
     authorization_servers: list[str]
     scopes_supported: list[str] | None = None
@@ -42,7 +42,7 @@ async def log_in(
     settings = backend.oauth
     record = Record() if fresh else await logins.read()
     challenge = await _challenge(backend.url, backend.headers, tls)
-    resource = await _resource(backend.url, challenge, tls)
+    resource = await find_resource(backend.url, challenge, tls)
     provider = await Provider.discover(_issuer(backend.url, settings, resource, record))
     if "S256" not in (provider.code_challenge_methods_supported or ()):
         raise OAuthError(f"{provider.issuer} does not declare PKCE with S256, which MCP requires")
@@ -107,12 +107,12 @@ async def _challenge(url: str, fixed: Mapping[str, str], tls: ssl.SSLContext | b
     return oauth.bearer_challenge(answer.headers.get("WWW-Authenticate", ""))
 
 
-async def _resource(url: str, challenge: Mapping[str, str], tls: ssl.SSLContext | bool) -> _Resource:
+async def find_resource(url: str, challenge: Mapping[str, str], tls: ssl.SSLContext | bool) -> Resource:
     own, origin = oauth.resource_of(url), str(URL(url).origin())
     places = [oauth.well_known(at, "oauth-protected-resource") for at in (own, origin)]
     if named := challenge.get("resource_metadata"):
-        places = [named if named.startswith(f"{origin}/") else _secure(named, url)]
-    resource = await oauth.first_found(places, _Resource, ssl=tls)
+        places = [named if named.startswith(f"{origin}/") else secure(named, url)]
+    resource = await oauth.first_found(places, Resource, ssl=tls)
     # Otherwise a backend could have the user fetch it a token for another service.
     claimed = resource.resource.partition("?")[0].removesuffix("/") + "/"
     if not (claimed.startswith(f"{origin}/") and f"{own}/".startswith(claimed)):
@@ -120,7 +120,7 @@ async def _resource(url: str, challenge: Mapping[str, str], tls: ssl.SSLContext 
     return resource
 
 
-def _secure(named: str, backend: str) -> str:
+def secure(named: str, backend: str) -> str:
     """A URL that the backend named."""
     with contextlib.suppress(ValueError):
         url = URL(named)
@@ -130,7 +130,7 @@ def _secure(named: str, backend: str) -> str:
     raise OAuthError(f"the backend names {named[:200]}, which does not use https")
 
 
-def _issuer(backend: str, settings: BackendOAuth, resource: _Resource, record: Record) -> str:
+def _issuer(backend: str, settings: BackendOAuth, resource: Resource, record: Record) -> str:
     """A client id belongs to one issuer: the configured one, or else that of its first login."""
     named, current = resource.authorization_servers, record.current
     is_bound = current and current.client.client_id == settings.client_id
@@ -140,7 +140,7 @@ def _issuer(backend: str, settings: BackendOAuth, resource: _Resource, record: R
             f"the backend's authorization servers are {named}, and the configured client belongs to "
             f"{expected or 'none of them'}; see the backend's oauth.issuer"
         )
-    return expected or _secure(record.issuer if record.issuer in named else named[0], backend)
+    return expected or secure(record.issuer if record.issuer in named else named[0], backend)
 
 
 def _given_client(settings: BackendOAuth, provider: Provider) -> Registration | None:

@@ -10,7 +10,9 @@ from gateway.frontends.http.outlet import HttpOutlet
 from gateway.frontends.legacy.sessions import NoSession
 from gateway.frontends.pipe import Pipe, PipeStream
 from gateway.frontends.visit import ACCEPTED, Reply, Visit
+from gateway.protocol.deprecations import HTTP_SSE
 from gateway.protocol.errors import Denied
+from gateway.telemetry import metrics
 
 PARAMETER = "sessionId"
 _PURPOSE = "pipe/1"
@@ -33,6 +35,7 @@ class EventStreams:
             with PipeStream(front.streams, visit.identity) as pipe.stream:
                 pipe.stream.end_with_token(visit.identity)
                 self._pipes[id] = pipe
+                metrics.DEPRECATED_USES.labels(HTTP_SSE.name, visit.route.backend).inc()
                 outlet.write(f"event: endpoint\ndata: {path}?{PARAMETER}={id}\n\n".encode())
                 await asyncio.Future()
         except (Stopping, Denied):  # the end of the stream says it
@@ -43,18 +46,20 @@ class EventStreams:
         return Reply(None)
 
     async def post(self, visit: Visit, id: str, body: bytes) -> Reply:
-        node, sessions = self._dispatcher.front.node, self._dispatcher.legacy.sessions
+        front, sessions = self._dispatcher.front, self._dispatcher.legacy.sessions
         pipe = self._pipes.get(id)
-        if pipe is None and (opened := node.sealer.open(_PURPOSE, id)):
-            node.owns(opened.decode().partition(" ")[2])
+        if pipe is None and (opened := front.node.sealer.open(_PURPOSE, id)):
+            front.node.owns(opened.decode().partition(" ")[2])
         if pipe is None or pipe.visit.route.name != visit.route.name:
             raise NoSession
         visit = dataclasses.replace(pipe.visit, route=visit.route, identity=visit.identity, reply_headers={})
+        warnings = None
         if session := sessions.get(id):
             await sessions.admit(session, visit)
+            warnings = front.retirements.headers.get(session.client.revision.name)
         elif visit.identity.key != pipe.visit.identity.key:
             raise NoSession
         if pipe.stream:
             pipe.stream.end_with_token(visit.identity)
         pipe.receive(visit, self._dispatcher.parse(body))
-        return ACCEPTED
+        return ACCEPTED._replace(headers=warnings)

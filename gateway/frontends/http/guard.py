@@ -34,10 +34,13 @@ class Guard:
         # Beyond loopback the gateway cannot know its names unless it is told them.
         self._checks_host = bool(self._hosts) or is_loopback(settings.host)
 
+    def knows_host(self, request: web.BaseRequest) -> bool:
+        host = _host_of(f"//{request.headers.get('Host', '')}")
+        return host in self._hosts or _is_local(host)
+
     def check(self, request: web.BaseRequest) -> dict[str, str]:
         """Returns the headers that let an allowed page read the response."""
-        host = _host_of(f"//{request.headers.get('Host', '')}")
-        if self._checks_host and host not in self._hosts and not _is_local(host):
+        if self._checks_host and not self.knows_host(request):
             raise Denied("The Host header is not allowed (public_url, allowed_hosts)")
         origin = request.headers.get("Origin")
         if origin is None:

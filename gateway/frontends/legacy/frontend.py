@@ -53,6 +53,7 @@ class LegacyFrontend:
         session = await self.session_of(visit)
         session.is_initialized = True
         request.record.client = session.client
+        self._front.retirements.admit(session.client, visit.reply_headers)
         request.read_name()
         with Running(self._front.calls, visit.identity) as running, session.serving(request, running):
             return jsonrpc.response(request.id, await self._result_of(request, session))
@@ -60,6 +61,7 @@ class LegacyFrontend:
     async def _initialize(self, request: Request) -> dict[str, Any]:
         visit, is_pipe = request.visit, request.visit.headers is None
         request.record.client = client = greeting.read_client(request.params)
+        self._front.retirements.admit(client, visit.reply_headers)
         self._front.admit_new_work()
         id = visit.session_id if is_pipe and visit.session_id else secrets.token_urlsafe(24)
         if earlier := self.sessions.get(id):

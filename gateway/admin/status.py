@@ -1,0 +1,89 @@
+"""Keeps this process's usage and backends known to the fleet, and reports on the whole of it."""
+
+import asyncio
+import contextlib
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable
+
+import msgspec
+
+from gateway.admin import report
+from gateway.admin.history import History, Usage
+from gateway.admin.report import BackendState, Report
+from gateway.cluster import Node
+from gateway.config import Settings
+from gateway.protocol.errors import Unavailable
+from gateway.protocol.revisions import REVISIONS
+
+_INTERVAL = 2.0
+_PRESUMED_DEAD_AFTER = 10.0
+_PREFIX = "backends/1/"
+
+
+class Status:
+    def __init__(self, node: Node, own_backends: Callable[[], list[BackendState]]) -> None:
+        self._node = node
+        self._history = History(node.store)
+        self._own_backends = own_backends
+        self._key = _PREFIX + node.address
+
+    async def keep_current(self) -> None:
+        while True:
+            with contextlib.suppress(Unavailable):  # the store reports its own trouble
+                await self._history.save()
+                if self._node.shared:
+                    encoded = msgspec.json.encode(self._own_backends())
+                    await self._node.store.put(self._key, encoded, _PRESUMED_DEAD_AFTER)
+            await asyncio.sleep(_INTERVAL)
+
+    async def close(self) -> None:
+        with contextlib.suppress(Unavailable):
+            await self._history.save()
+            await self._node.store.delete(self._key)
+
+    async def report(self, settings: Settings, url: str, days: int) -> Report:
+        processes, problem = [self._own_backends()], None
+        try:
+            usage = await self._history.read(days)
+            if self._node.shared:
+                stored = await self._node.store.scan(_PREFIX)
+                stored.pop(self._key, None)
+                processes += [msgspec.json.decode(each, type=list[BackendState]) for each in stored.values()]
+        except Unavailable:
+            usage, problem = (
+                Usage(),
+                "The gateway's store is down, so usage and the other processes are unknown.",
+            )
+        now, backends = int(time.time()), _summed(state for states in processes for state in states)
+        revisions = report.revision_uses(usage, settings)
+        return Report(
+            format=1,
+            generated=report.moment(now),
+            url=settings.public_url or url,
+            days=days,
+            since=report.moment(min(usage.trend)[0]) if usage.trend else None,
+            durable=bool(settings.store or settings.state_dir),
+            processes=len(processes),
+            problem=problem,
+            requests=sum(use.requests for use in revisions),
+            revisions=revisions,
+            features=report.feature_uses(usage, backends),
+            backends=backends,
+            trend=report.trend(usage, now),
+        )
+
+
+def _summed(states: Iterable[BackendState]) -> list[BackendState]:
+    """A process learns a backend's era from its first request, so some may not know it yet."""
+    sums: dict[str, BackendState] = {}
+    for state in states:
+        if known := sums.get(state.name):
+            counts = Counter(known.counts)
+            counts.update(state.counts)
+            informed = known if known.revision in REVISIONS else state
+            state = msgspec.structs.replace(
+                informed, problem=known.problem or state.problem, counts=dict(counts)
+            )
+        sums[state.name] = state
+    return list(sums.values())

@@ -1,0 +1,94 @@
+"""The report as text for a terminal."""
+
+from collections.abc import Sequence
+
+from gateway.admin.cutoff import Breakage
+from gateway.admin.report import Holder, Report, RevisionUse
+from gateway.telemetry.log import printable
+
+_MAX_LISTED = 20
+
+
+def percent(share: float) -> str:
+    """Never rounds a straggler away."""
+    return "<1%" if 0 < share < 0.01 else ">99%" if 0.99 < share < 1 else f"{share:.0%}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith("s") else "s")
+
+
+def table(rows: Sequence[Sequence[str | int]]) -> list[str]:
+    """Numbers and their headings go to the right. All text is made safe to print."""
+    cells = [[f"{cell:,}" if isinstance(cell, int) else printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    aligns = [str.rjust if isinstance(cell, int) else str.ljust for cell in rows[-1]]
+    return [
+        "  " + "  ".join(aligns[n](cell, widths[n]) for n, cell in enumerate(row)).rstrip() for row in cells
+    ]
+
+
+def render(report: Report) -> str:
+    since = f"since {report.since:%Y-%m-%d %H:%M} UTC" if report.since else "on record"
+    lines = [f"{counted(report.requests, 'request')} {since}."]
+    if not report.durable:
+        lines.append("Counts start anew at each restart; set state_dir or store to keep them.")
+    lines += [
+        "",
+        *table([("REVISION", "SHARE", "REQUESTS", "CLIENTS", "STAGE"), *map(_share, report.revisions)]),
+    ]
+    for use in report.revisions:
+        if use.superseded_on and use.clients:
+            lines += [
+                "",
+                f"Still on {use.revision} (superseded on {use.superseded_on}):",
+                *_clients(use.clients),
+            ]
+    for feature in report.features:
+        if feature.clients or feature.backends:
+            lines += [
+                "",
+                f"{feature.title} (may be removed from {feature.earliest_removal}; {feature.instead}):",
+                *_clients(feature.clients),
+                *_dependents(feature.backends),
+            ]
+    if unused := [f.title for f in report.features if not (f.clients or f.backends)]:
+        lines += ["", f"Deprecated and not in use: {', '.join(unused)}."]
+    backends = [(b.name, b.era, b.revision, b.transport, b.problem or "up") for b in report.backends]
+    return "\n".join([*lines, "", *table([("BACKEND", "ERA", "REVISION", "TRANSPORT", "HEALTH"), *backends])])
+
+
+def verdict(cut_offs: Sequence[str], broken: list[Breakage]) -> str:
+    lines = ["", f"Cutting off {', '.join(cut_offs)} would break{':' if broken else ' nothing on record.'}"]
+    for breakage in broken:
+        names = [f"{holder.client} {holder.release}".strip() for holder in breakage.clients]
+        names += [f"backend {name}" for name in breakage.backends]
+        more = f" and {len(names) - _MAX_LISTED:,} more" if len(names) > _MAX_LISTED else ""
+        lines.append(printable(f"  {breakage.cause}: {', '.join(names[:_MAX_LISTED])}{more}"))
+    return "\n".join(lines)
+
+
+def _share(use: RevisionUse) -> tuple[str | int, ...]:
+    stage = f"{use.stage}, sunset {use.sunset}" if use.sunset else use.stage
+    return use.revision, percent(use.share).rjust(5), use.requests, len(use.clients), stage
+
+
+def _clients(holders: list[Holder]) -> list[str]:
+    if not holders:
+        return []
+    rows: list[list[str | int]] = [
+        ["CLIENT", "RELEASE", "COUNT", "REFUSED", "FIRST SEEN", "LAST SEEN", "BACKENDS"]
+    ]
+    for holder in holders[:_MAX_LISTED]:
+        seen = [f"{at:%Y-%m-%d %H:%M}" for at in (holder.first_seen, holder.last_seen)]
+        rows.append(
+            [holder.client, holder.release, holder.count, holder.refused, *seen, ", ".join(holder.backends)]
+        )
+    if not any(holder.refused for holder in holders):
+        rows = [row[:3] + row[4:] for row in rows]
+    hidden = len(holders) - _MAX_LISTED
+    return table(rows) + ([f"  and {hidden:,} more; --json lists them all"] if hidden > 0 else [])
+
+
+def _dependents(backends: list[str]) -> list[str]:
+    return [printable(f"  Backends that depend on it: {', '.join(backends)}")] if backends else []

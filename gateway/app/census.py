@@ -1,0 +1,41 @@
+"""The state of this process's backends, for the status page and the report."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from gateway.admin.report import BackendState
+from gateway.app.upstream import Upstream
+from gateway.telemetry import metrics
+
+
+def backend_states(upstreams: Iterable[Upstream], parked: Counter[str]) -> list[BackendState]:
+    hits, lookups = Counter[str](), Counter[str]()
+    for sample in (sample for family in metrics.CACHE.collect() for sample in family.samples):
+        lookups[sample.labels["backend"]] += int(sample.value)
+        if sample.labels["result"] == "hit":
+            hits[sample.labels["backend"]] += int(sample.value)
+    states = []
+    for upstream in upstreams:
+        name, settings, backend = upstream.name, upstream.settings, upstream.backend
+        era, failure = backend.current, backend.health.failure
+        uses_sse = era is backend.legacy and backend.legacy.handshake.uses_sse
+        states.append(
+            BackendState(
+                name=name,
+                transport="stdio" if settings.command else "sse" if uses_sse else "http",
+                era=era.era if era else "unknown",
+                revision=era.version if era else "unknown",
+                problem=backend.server.reason(failure) if failure else None,
+                session_mode=settings.sessions,
+                counts={
+                    **backend.census(),
+                    "up": int(not failure),
+                    "down": int(bool(failure)),
+                    "max_sessions": settings.session_limit,
+                    "parked": parked[name],
+                    "cache_hits": hits[name],
+                    "cache_lookups": lookups[name],
+                },
+            )
+        )
+    return states

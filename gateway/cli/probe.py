@@ -1,0 +1,65 @@
+"""`eragate probe`: what a server really speaks."""
+
+import asyncio
+import signal
+from typing import Any
+
+import click
+
+
+@click.command()
+@click.argument("target", nargs=-1, required=True, metavar="URL | -- COMMAND [ARG...]")
+@click.option("--header", "-H", "headers", multiple=True, metavar="'NAME: VALUE'", help="Send this header.")
+@click.option("--env", "variables", multiple=True, metavar="NAME=VALUE", help="Set this for the command.")
+@click.option(
+    "--ca", type=click.Path(exists=True, dir_okay=False), help="Trust this certificate authority (PEM)."
+)
+@click.option("--timeout", default="30s", show_default=True, help="How long to wait for each answer.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def probe(
+    target: tuple[str, ...],
+    headers: tuple[str, ...],
+    variables: tuple[str, ...],
+    ca: str | None,
+    timeout: str,
+    as_json: bool,
+) -> None:
+    """Try each revision on a server, and print the backend block for it.
+
+    Calls no tool and ends each session that it opens. Exits with 1 if no revision was agreed on.
+    """
+    import json
+
+    import msgspec
+
+    from gateway import config
+    from gateway.probe import survey, text
+    from gateway.telemetry import log
+
+    is_url = len(target) == 1 and "://" in target[0]
+    backend: dict[str, Any] = {"url": target[0]} if is_url else {"command": list(target)}
+    backend |= {
+        "headers": _pairs(headers, ":", "--header"),
+        "env": _pairs(variables, "=", "--env"),
+        "tls": ca and {"ca": ca},
+        "startup_timeout": timeout,
+    }
+    try:
+        settings = config.load(None, {"backends": {"probed": backend}}).backends["probed"]
+    except config.ConfigError as error:
+        raise click.UsageError(
+            str(error).replace("command line: backends.probed", "").lstrip(".: ")
+        ) from None
+    log.configure("error", "text")
+    # As Ctrl-C does, so that sessions and child processes are ended on the way out.
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    found = asyncio.run(survey.probe(settings))
+    click.echo(json.dumps(msgspec.to_builtins(found), indent=2) if as_json else text.render(found))
+    if found.problem:
+        raise SystemExit(1)
+
+
+def _pairs(given: tuple[str, ...], separator: str, option: str) -> dict[str, str]:
+    if not all(separator in pair for pair in given):
+        raise click.BadParameter(f"expected a name, '{separator}' and a value", param_hint=option)
+    return dict(pair.split(separator, 1) for pair in given)
