@@ -3,6 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
+# The tests start hundreds of gateways, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: run test lint tools test-interop conformance fuzz soak growth bench bench-docs
 
 run: $(INSTALLED)

@@ -35,7 +35,10 @@ class ValkeyStore(Store):
 
     def __init__(self, url: str) -> None:
         super().__init__()
-        pool = BlockingConnectionPool.from_url(url, max_connections=_CONNECTIONS, protocol=2)
+        # redis applies `socket_timeout` by `wait_for`, which can swallow a cancellation before Python 3.12.
+        pool = BlockingConnectionPool.from_url(
+            url, max_connections=_CONNECTIONS, protocol=2, socket_timeout=None
+        )
         self._redis = Redis.from_pool(pool)
         # Unlike keys, channels are common to all databases of a server.
         self._channel = f"{_PREFIX}messages:{pool.connection_kwargs.get('db', 0)}"

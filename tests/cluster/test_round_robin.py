@@ -10,7 +10,7 @@ import pytest
 from mcp import Client, MCPError
 
 from tests.interop import sdk
-from tests.support import eventually, text_result
+from tests.support import eventually, text_of, text_result
 from tests.support.catalog import question
 from tests.support.services import Nginx
 
@@ -50,7 +50,7 @@ async def test_a_thousand_calls_of_two_rounds(replicas, proxy, runs):
 
     async def run(name, own):
         results = await sdk.CLIENTS[name](proxy.url, [sdk.call("confirm", ticket=ticket) for ticket in own])
-        assert list(map(sdk.text_of, results)) == [f"{ticket} from the user" for ticket in own]
+        assert list(map(text_of, results)) == [f"{ticket} from the user" for ticket in own]
 
     await asyncio.gather(*(run(name, own) for (name, _), own in tickets.items()))
     assert len(runs) == 1000 and {ticket for ticket, _ in runs} == set(itertools.chain(*tickets.values()))

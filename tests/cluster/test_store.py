@@ -114,3 +114,17 @@ async def test_an_outage_is_an_error_and_then_a_gap(valkey, lab, fault):
     await valkey.start() if fault == "killed" else valkey.process.send_signal(signal.SIGCONT)
     await eventually(lambda: gaps)
     assert await store.add("n", 1, 60) == 1
+
+
+@pytest.mark.interop
+async def test_a_cancellation_is_never_lost_in_an_operation(lab, valkey):
+    """A loop that outlived its cancellation would hang the shutdown."""
+    store = await connected(lab, valkey.url)
+    for turns in range(20):
+        await store.get("warm")
+        reading = asyncio.create_task(store.get("key"))
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        if reading.cancel():
+            with pytest.raises(asyncio.CancelledError):
+                await reading

@@ -10,7 +10,7 @@ from aiohttp import web
 from mcp import Client
 
 from tests.interop import sdk
-from tests.support import MODERN, eventually, peers
+from tests.support import MODERN, eventually, peers, text_of
 
 pytestmark = pytest.mark.interop
 
@@ -21,7 +21,7 @@ def official_client(url, mode=MODERN):
 
 async def text_from(client, tool, **arguments):
     result = await client.call_tool(tool, arguments)
-    return sdk.text_of(result.model_dump(mode="json", by_alias=True))
+    return text_of(result.model_dump(mode="json", by_alias=True))
 
 
 @pytest.fixture(scope="module")

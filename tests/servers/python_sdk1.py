@@ -1,4 +1,4 @@
-"""A server on the Python SDK 1.x. Serves the transport named by its argument: http, sse or stdio."""
+"""A server on the Python SDK 1.x. Serves the transport named by its argument: http, stateless, sse or stdio."""
 
 import socket
 import sys
@@ -8,7 +8,8 @@ from mcp.server.fastmcp import Context, FastMCP
 from mcp.types import SamplingMessage, TextContent
 from pydantic import BaseModel
 
-server = FastMCP("python-sdk1", log_level="WARNING")
+stateless = sys.argv[1] == "stateless"
+server = FastMCP("python-sdk1", log_level="WARNING", stateless_http=stateless, json_response=stateless)
 
 
 class User(BaseModel):

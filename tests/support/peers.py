@@ -66,7 +66,7 @@ def _backend(command, transport):
         yield {"command": command}
     else:
         with listening(command) as origin:
-            yield {"url": origin + {"http": "/mcp", "sse": "/sse"}[transport]}
+            yield {"url": origin + ("/sse" if transport == "sse" else "/mcp")}
 
 
 # Each of the following is a context manager that runs a server and yields its settings as a backend.

@@ -35,7 +35,8 @@ async def start(
         created = _describe(task)
         flight.listener = CallSink(session, None, call.meta, task.key)
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(flight.changed(), _START_PATIENCE)
+            async with asyncio.timeout(_START_PATIENCE):
+                await flight.changed()
         if flight.is_done and not flight.update:
             flight.outcome()
     except BaseException:
