@@ -26,7 +26,8 @@ _GENERATED = re.compile(
 
 
 def _number(value: float) -> str:
-    return f"{value:.0f}" if value >= 100 or not value else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
+    digits = 0 if isinstance(value, int) or value >= 100 else 1 if value >= 10 else 2
+    return f"{value:.{digits}f}"
 
 
 def _duration(seconds: float) -> str:

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import statistics
 import time
 from functools import partial
@@ -18,6 +19,7 @@ from bench.report import Report
 
 RELAY = "x relay"
 BRIDGED = "x bridged call"
+_HOUSEKEEPING = re.compile(r"^PING|eragate:\d+:(usage|backends)/")
 
 
 async def _legacy_url(lab: Lab) -> str:
@@ -181,10 +183,16 @@ async def replicas(lab: Lab, effort: Effort, report: Report) -> None:
     report.cpu(forwarded, relay, RELAY, None)
 
     redis = await lab.enter_async_context(Redis.from_url(store))
-    before = (await redis.info("stats"))["total_commands_processed"]
-    await repeat(owner.echo, 1000)
-    commands = (await redis.info("stats"))["total_commands_processed"] - before - 1  # less the first INFO
-    report.add("Store commands during 1,000 bridged calls", Figure(commands), "", 0)
+    await redis.ping()  # opens the connection, which takes commands of its own
+    async with Redis.from_url(store) as watcher, watcher.monitor() as monitor:
+        await repeat(owner.echo, 10_000)
+        await redis.echo("end")
+        commands = []
+        while (command := (await monitor.next_command())["command"]) != "ECHO end":
+            commands.append(command)
+    by_the_clock = sum(bool(_HOUSEKEEPING.search(command)) for command in commands)
+    report.add("Store commands for 10,000 bridged calls", Figure(len(commands) - by_the_clock), "", 0)
+    report.add("Store commands meanwhile, by timers: usage, status, pings", Figure(by_the_clock), "", None)
 
 
 async def start(lab: Lab, effort: Effort, report: Report) -> None:

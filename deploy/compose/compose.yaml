@@ -44,7 +44,9 @@ services:
 
   prometheus:
     image: prom/prometheus:v3.5.0
-    volumes: [./prometheus.yaml:/etc/prometheus/prometheus.yml:ro]
+    volumes:
+      - ./prometheus.yaml:/etc/prometheus/prometheus.yml:ro
+      - ../monitoring/rules.yaml:/etc/monitoring/rules.yaml:ro
     ports: ["127.0.0.1:9090:9090"]
 
 volumes:

@@ -34,13 +34,14 @@ class Subscriptions:
         self._limits = limits
         self._invalidate = invalidate
         self._feeds: dict[str, _Feed] = {}
+        self._unshared: set[asyncio.Timeout] = set()
 
     async def call(self, call: Call) -> Result:
         if call.method != names.LISTEN:
             return await self._next.call(call)
         listener = _Listener(call, topics.from_params(call.params))
         if (codec.fields(call.params["notifications"]) or {}).keys() - topics.FILTER_KEYS:
-            return await self._next.call(call)  # an extension's filter, which only its server understands
+            return await self._listen_alone(call)
         audience = call.caller.audience
         feed = self._feeds.get(audience) or _Feed(self._next, self._invalidate)
         if feed.resources_with(listener.topics) > self._limits.max_subscriptions:
@@ -53,8 +54,22 @@ class Subscriptions:
             if not feed.remove(listener):
                 del self._feeds[audience]
 
+    async def _listen_alone(self, call: Call) -> Result:
+        """For an extension's filter, which only its server understands."""
+        end = asyncio.timeout(None)
+        try:
+            async with end:
+                self._unshared.add(end)
+                return await self._next.call(call)
+        except TimeoutError:
+            return Result({})
+        finally:
+            self._unshared.discard(end)
+
     def end_all(self) -> None:
         """Ends each subscription gracefully, which tells its client to listen anew, and to list anew."""
+        while self._unshared:
+            self._unshared.pop().reschedule(0)
         for feed in self._feeds.values():
             for listener in feed.listeners:
                 if not listener.outcome.done():
