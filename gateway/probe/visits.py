@@ -5,7 +5,6 @@ from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import aiohttp
 from multidict import CIMultiDictProxy
 from yarl import URL
 
@@ -17,6 +16,7 @@ from gateway.backends.modern.channel import Channel
 from gateway.backends.server import Server
 from gateway.backends.transports.endpoint import Endpoint
 from gateway.backends.transports.stdio import Stdio
+from gateway.backends.transports.wire import Response
 from gateway.exchange import ANONYMOUS, Call, Caller, Client
 from gateway.protocol import codec, jsonrpc, names, revisions
 from gateway.protocol.codec import Fields
@@ -48,7 +48,7 @@ class WatchedEndpoint(Endpoint):
         headers: Mapping[str, str],
         body: bytes | None = None,
         url: URL | None = None,
-    ) -> aiohttp.ClientResponse:
+    ) -> Response:
         response = await super().request(method, caller, headers, body, url)
         sent = codec.text((codec.fields(body) or {}).get("method"))
         self.seen.append(Sighting(method, sent, response.status, response.headers))

@@ -1,4 +1,4 @@
-"""A server on the Python SDK 1.x. Serves the transport named by its argument: http, stateless, sse or stdio."""
+"""A server on the Python SDK 1.x. Its argument is the transport: http, stateless, sse or stdio."""
 
 import socket
 import sys

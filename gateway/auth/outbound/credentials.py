@@ -5,7 +5,6 @@ import asyncio
 import contextlib
 import time
 
-import aiohttp
 from cachetools import TLRUCache, TTLCache
 from msgspec.structs import replace
 
@@ -79,15 +78,14 @@ class Credentials(abc.ABC):
         finally:
             del self._renewals[key]
 
-    async def refusal(self, identity: Identity, response: aiohttp.ClientResponse) -> RpcError:
-        """What a backend's 401 or 403 means."""
-        status, challenge = response.status, response.headers.get("WWW-Authenticate", "")
+    async def refusal(self, identity: Identity, sent: str | None, status: int, challenge: str) -> RpcError:
+        """What a backend's 401 or 403 means. `sent` is the request's `Authorization`."""
         message = f"Backend '{self._name}' refused the gateway's token (HTTP {status})"
         if status != 401:
             return CredentialsRefused(message + await self._lacks(oauth.bearer_challenge(challenge)))
         key = self._key(identity) or ""
         tokens = self._tokens.get(key)
-        if tokens and response.request_info.headers.get("Authorization") == f"Bearer {tokens.access_token}":
+        if tokens and sent == f"Bearer {tokens.access_token}":
             if key in self._replaced:
                 return CredentialsRefused(message + self._advice())
             self._replaced[key] = True

@@ -1,10 +1,9 @@
 """A backend's URL: connections, TLS, credentials and redirects."""
 
 import asyncio
-import socket
+import base64
 import ssl
 import string
-import sys
 from collections.abc import Mapping
 from urllib.parse import quote
 
@@ -15,6 +14,7 @@ from gateway import __version__
 from gateway.backends.deadline import Deadline
 from gateway.backends.server import Server
 from gateway.backends.transports import failures
+from gateway.backends.transports.wire import Response, Wire
 from gateway.config.backend import BackendTls
 from gateway.exchange import Caller
 from gateway.exchange.caller import GATEWAY_CALLER
@@ -26,21 +26,8 @@ from gateway.protocol.errors import (
     Unreachable,
 )
 
-# Below the 5 s of Node and uvicorn, so that a server does not close a connection just as it is reused.
-_KEEP_ALIVE = 4.0
 _AS_THEY_ARE = string.punctuation.replace("%", "")
 _MAX_REDIRECTS = 3
-_MAX_HEADER = 64 * 1024
-
-
-def _probing_socket(address: aiohttp.AddrInfoType) -> socket.socket:
-    """A stream may be silent for hours, and only TCP can find out that its other end has vanished."""
-    opened = socket.socket(*address[:3])
-    opened.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    if sys.platform == "linux":
-        opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 30)
-        opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 5)
-    return opened
 
 
 def tls_context(settings: BackendTls | None) -> ssl.SSLContext | bool:
@@ -62,30 +49,23 @@ class Endpoint:
         self.tls = tls_context(settings.tls)
         """A reload replaces it, for the sake of renewed files."""
         self._fixed = {
+            "host": self.url.host_port_subcomponent or "",
+            "accept": "*/*",
             "user-agent": f"eragate/{__version__}",
             "accept-encoding": "identity",
             **{name.lower(): value for name, value in settings.headers.items()},
         }
-        self._relays_credentials = not ("authorization" in self._fixed or self.url.user or settings.oauth)
-        self.forwarded_headers = {name.lower() for name in settings.forward_headers} - self._fixed.keys()
+        if self.url.user or self.url.password:
+            login = f"{self.url.user or ''}:{self.url.password or ''}".encode()
+            self._fixed.setdefault("authorization", f"Basic {base64.b64encode(login).decode()}")
+        self._relays_credentials = not ("authorization" in self._fixed or settings.oauth)
+        self.forwarded_headers = {name.lower() for name in settings.forward_headers} - set(
+            map(str.lower, settings.headers)
+        )
         if self._relays_credentials:
             self.forwarded_headers.add("authorization")
         self._has_answered = False
-        self._http: aiohttp.ClientSession | None = None
-
-    def _client(self) -> aiohttp.ClientSession:
-        if self._http is None or self._http.closed:
-            self.server.require_open()
-            self._http = aiohttp.ClientSession(
-                # The limits on calls and streams bound the connections; a queue here would only hide them.
-                connector=aiohttp.TCPConnector(
-                    limit=0, keepalive_timeout=_KEEP_ALIVE, socket_factory=_probing_socket
-                ),
-                cookie_jar=aiohttp.DummyCookieJar(),
-                timeout=aiohttp.ClientTimeout(total=None, connect=self.server.settings.connect_timeout),
-                max_field_size=_MAX_HEADER,
-            )
-        return self._http
+        self._wire: Wire | None = None
 
     async def request(
         self,
@@ -94,7 +74,7 @@ class Endpoint:
         headers: Mapping[str, str],
         body: bytes | None = None,
         url: URL | None = None,
-    ) -> aiohttp.ClientResponse:
+    ) -> Response:
         """The response, of any status but a redirect. Headers are built from nothing, by allow-list."""
         headers = {**self._fixed, **headers}
         for name, value in caller.identity.headers.items():
@@ -106,23 +86,32 @@ class Endpoint:
             headers |= await self.server.credentials.headers(caller.identity)
         target = url or self.url
         for _ in range(_MAX_REDIRECTS + 1):
-            try:
-                response = await self._client().request(
-                    method, target, headers=headers, data=body, allow_redirects=False, ssl=self.tls
-                )
-            except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
-                raise failures.of_connecting(self.server, error) from None
-            except aiohttp.ClientError:
-                raise self._dropped() from None
+            response = await self._send(method, target, headers, body or b"")
             self._has_answered = True
             if not 300 <= response.status < 400:
                 # Any other redirect may be meant for this one caller or request.
                 if target is not self.url and str(target).rstrip("/") == str(self.url).rstrip("/"):
                     self.url = target
                 return response
-            response.release()
-            target = self._redirected(target, response)
+            response.close()
+            target = self._redirected(method, response)
         raise Unreachable(f"{self.server} redirects in a loop")
+
+    async def _send(
+        self, method: str, url: URL, headers: Mapping[str, str], body: bytes, is_repeat: bool = False
+    ) -> Response:
+        if self._wire is None:
+            self.server.require_open()
+            self._wire = Wire(self.url, self.server.settings.connect_timeout)
+        try:
+            return await self._wire.request(method, url, headers, body, self.tls)
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
+            raise failures.of_connecting(self.server, error) from None
+        except aiohttp.ClientError:
+            if method == "POST" or is_repeat:
+                raise self._dropped() from None
+        # The server may have closed an idle connection just then. A GET or a DELETE can be repeated.
+        return await self._send(method, url, headers, body, is_repeat=True)
 
     def _dropped(self) -> Interrupted:
         # TLS 1.3 refuses a client's certificate only after the handshake, and often without a word.
@@ -130,9 +119,10 @@ class Endpoint:
         hint = f" (it may want a certificate, backends.{self.server.name}.tls.cert)"
         return self.server.interrupted(f"dropped the connection{hint if may_want_certificate else ''}")
 
-    def _redirected(self, source: URL, response: aiohttp.ClientResponse) -> URL:
-        keeps_request = response.status in (307, 308) or response.method == "GET"
-        target = self.same_origin(source, response.headers.get("Location", "")) if keeps_request else None
+    def _redirected(self, method: str, response: Response) -> URL:
+        keeps_request = response.status in (307, 308) or method == "GET"
+        location = response.headers.get("Location", "")
+        target = self.same_origin(response.url, location) if keeps_request else None
         if target is None:
             raise BackendFailure(
                 f"{self.server} answered with a redirect (HTTP {response.status}) that the gateway does "
@@ -154,7 +144,7 @@ class Endpoint:
 
     async def failure(
         self,
-        response: aiohttp.ClientResponse,
+        response: Response,
         caller: Caller,
         *,
         request_id: bytes = b"",
@@ -165,7 +155,11 @@ class Endpoint:
             self.server, response, request_id, in_session=in_session, relayed=relayed
         )
         if self.server.credentials and isinstance(failure, CredentialsRefused):
-            return await self.server.credentials.refusal(caller.identity, response)
+            sent, challenge = (
+                response.sent_headers.get("authorization"),
+                response.headers.get("WWW-Authenticate", ""),
+            )
+            return await self.server.credentials.refusal(caller.identity, sent, response.status, challenge)
         return failure
 
     async def metadata(self, kind: str) -> bytes | None:
@@ -189,7 +183,8 @@ class Endpoint:
         writer.close()
 
     async def close(self) -> None:
-        if self._http:
-            await self._http.close()
+        if wire := self._wire:
+            self._wire = None
+            await wire.close()
         if self.server.credentials:
             await self.server.credentials.close()

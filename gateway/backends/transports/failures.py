@@ -9,6 +9,7 @@ import socket
 import aiohttp
 
 from gateway.backends.server import Server
+from gateway.backends.transports.wire import Response
 from gateway.protocol import codec, errors
 from gateway.protocol.errors import (
     CredentialsRefused,
@@ -52,7 +53,7 @@ def of_connecting(server: Server, error: OSError) -> NoConnection:
 
 
 async def of_response(
-    server: Server, response: aiohttp.ClientResponse, request_id: bytes, *, in_session: bool, relayed: bool
+    server: Server, response: Response, request_id: bytes, *, in_session: bool, relayed: bool
 ) -> RpcError:
     """For a status that is not 2xx. `relayed`: the credentials were the client's own."""
     status, challenge = response.status, response.headers.get("WWW-Authenticate")
@@ -93,12 +94,12 @@ def _is_about_the_session(status: int, body: bytes, answer: RpcError | None) -> 
     return not may_be_a_tools and bool(_SESSION_REFUSAL.search(body))
 
 
-async def read_start(response: aiohttp.ClientResponse) -> bytes:
+async def read_start(response: Response) -> bytes:
     """The start of a body that may be broken or endless."""
     body = bytearray()
-    with contextlib.suppress(aiohttp.ClientError, TimeoutError):
-        async with response, asyncio.timeout(2):
-            while len(body) < _MAX_BODY and (chunk := await response.content.readany()):
+    with contextlib.suppress(aiohttp.ClientError, TimeoutError), contextlib.closing(response):
+        async with asyncio.timeout(2):
+            while len(body) < _MAX_BODY and (chunk := await response.read()):
                 body += chunk
     return bytes(body)
 

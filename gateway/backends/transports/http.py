@@ -9,6 +9,7 @@ import aiohttp
 
 from gateway.backends.transports import Pending, Receiver, Transport
 from gateway.backends.transports.endpoint import Endpoint
+from gateway.backends.transports.wire import Response
 from gateway.concurrency import Backoff, Tasks, wait_for_event
 from gateway.exchange import Caller
 from gateway.protocol import headers as mcp_headers
@@ -69,23 +70,20 @@ class StreamableHttp(Transport):
         if not pending.reply.done():
             raise self._server.interrupted(f"ended its response (HTTP {response.status})")
 
-    async def _failure(
-        self, response: aiohttp.ClientResponse, caller: Caller, pending: Pending | None
-    ) -> RpcError:
+    async def _failure(self, response: Response, caller: Caller, pending: Pending | None) -> RpcError:
         in_session = mcp_headers.SESSION in self._session_headers
         request_id = pending.id if pending else b""
         return await self._endpoint.failure(response, caller, request_id=request_id, in_session=in_session)
 
     async def _read(
-        self, response: aiohttp.ClientResponse, pending: Pending | None, earlier: sse.Parser | None
+        self, response: Response, pending: Pending | None, earlier: sse.Parser | None
     ) -> sse.Parser | None:
         """Delivers a body's messages until it ends or has the response. The first byte says what it is."""
         parser = None
         if pending:
             pending.stop_reading = response.close
         try:
-            read = response.content.readany
-            while (chunk := await read()) and not (chunk := chunk.lstrip(_LEADING_NOISE)):
+            while (chunk := await response.read()) and not (chunk := chunk.lstrip(_LEADING_NOISE)):
                 pass
             if chunk.startswith((b"{", b"[")):
                 self._receiver.receive(await self._whole_body(response, chunk), pending)
@@ -97,7 +95,7 @@ class StreamableHttp(Transport):
                     if pending.reply.done():
                         return parser
                     await pending.drained()
-                chunk = await read()
+                chunk = await response.read()
             if pending and not parser.last_id:  # the last event may lack its blank line
                 self._deliver(parser.feed(b"\n\n"), pending)
         except aiohttp.ClientError:
@@ -116,17 +114,17 @@ class StreamableHttp(Transport):
             if kind == b"message" and data:
                 self._receiver.receive(data, pending)
 
-    async def _whole_body(self, response: aiohttp.ClientResponse, chunk: bytes) -> bytes:
+    async def _whole_body(self, response: Response, chunk: bytes) -> bytes:
         chunks, size = [], 0
         while chunk:
             size += len(chunk)
             if size > self._server.limits.max_response_size:
                 raise sse.TooLarge
             chunks.append(chunk)
-            chunk = b"" if response.content.at_eof() else await response.content.readany()
+            chunk = await response.read()
         return b"".join(chunks)
 
-    async def _get(self, caller: Caller, earlier: sse.Parser | None) -> aiohttp.ClientResponse:
+    async def _get(self, caller: Caller, earlier: sse.Parser | None) -> Response:
         headers = {"accept": "text/event-stream", **self._session_headers}
         last_id = earlier.last_id.decode(errors="replace") if earlier else ""
         if last_id and last_id.isprintable():
@@ -193,9 +191,7 @@ class StreamableHttp(Transport):
             pause = min(max(backoff.next(), (parser and parser.retry) or 0), _LONGEST_PAUSE)
             await wait_for_event(self._stream_needed, pause)
 
-    async def _worth_retrying(
-        self, response: aiohttp.ClientResponse, had_stream: bool, resumed: bool
-    ) -> bool:
+    async def _worth_retrying(self, response: Response, had_stream: bool, resumed: bool) -> bool:
         failure = await self._failure(response, self._receiver.caller, None)
         if not had_stream:  # so a refusal says nothing of the session
             return response.status in (409, 429)
@@ -211,10 +207,10 @@ class StreamableHttp(Transport):
             headers = {**self._session_headers, mcp_headers.SESSION: session}
             with contextlib.suppress(RpcError, TimeoutError):
                 async with asyncio.timeout(_DELETE_TIMEOUT):
-                    (await self._endpoint.request("DELETE", self._receiver.caller, headers)).release()
+                    (await self._endpoint.request("DELETE", self._receiver.caller, headers)).close()
 
 
-def _let_finish(response: aiohttp.ClientResponse) -> None:
+def _let_finish(response: Response) -> None:
     """The end of a body often trails the response by a packet. Waiting for it saves the connection."""
     if not response.content.is_eof():
         timer = asyncio.get_running_loop().call_later(_LINGER, response.close)

@@ -10,6 +10,7 @@ from gateway.backends.transports import Pending, Receiver, Transport
 from gateway.backends.transports.endpoint import Endpoint
 from gateway.backends.transports.failures import read_start
 from gateway.backends.transports.http import POST_HEADERS
+from gateway.backends.transports.wire import Response
 from gateway.concurrency import Tasks
 from gateway.exchange import Caller
 from gateway.protocol import sse
@@ -22,7 +23,7 @@ class HttpSse(Transport):
         self._server = endpoint.server
         self._receiver = receiver
         self._tasks = Tasks()
-        self._response: aiohttp.ClientResponse | None = None
+        self._response: Response | None = None
         self._addresses: list[URL] = []
 
     async def open(self) -> None:
@@ -39,9 +40,8 @@ class HttpSse(Transport):
             raise Rejected(f"{self._server} announced no HTTP+SSE endpoint")
         self._addresses = self._resolve(response.url, address.decode(errors="replace").strip())
 
-    def _resolve(self, stream: URL, announced: str) -> list[URL]:
+    def _resolve(self, base: URL, announced: str) -> list[URL]:
         """The address as announced, then under each path prefix that a proxy may hide from the server."""
-        base = self._endpoint.url.join(stream.relative())  # with any credentials in the configured URL
         address = self._endpoint.same_origin(base, announced)
         if address is None:
             raise BackendFailure(f"{self._server} announced an HTTP+SSE endpoint on another origin")
@@ -49,11 +49,11 @@ class HttpSse(Transport):
         prefixes = ["/" + "/".join(folders[:depth]) for depth in range(len(folders), 0, -1)]
         return [address, *(base.join(URL(p + address.raw_path_qs, encoded=True)) for p in prefixes)]
 
-    async def _read(self, response: aiohttp.ClientResponse, announced: asyncio.Future[bytes | None]) -> None:
+    async def _read(self, response: Response, announced: asyncio.Future[bytes | None]) -> None:
         parser = sse.Parser(self._server.limits.max_response_size)
         ending: RpcError = self._server.interrupted("closed its event stream")
         try:
-            async for chunk in response.content.iter_any():
+            while chunk := await response.read():
                 for kind, data in parser.feed(chunk):
                     if kind == b"message" and data:
                         self._receiver.receive(data, None)
