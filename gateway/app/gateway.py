@@ -5,14 +5,14 @@ import contextlib
 import resource
 import signal
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from typing import NamedTuple, Self
 
 from aiohttp import web
 
 from gateway import __version__
 from gateway.admin import pages
-from gateway.admin.server import PROBES, Admin, probe
+from gateway.admin.server import PROBES, Admin
 from gateway.app.core import Core
 from gateway.app.listener import Listener, tls_context
 from gateway.cluster import Seat
@@ -74,10 +74,8 @@ class Gateway:
         await self._cleanup.aclose()
         log.write("debug" if self._post else "info", "stopped", {})
 
-    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        if request.path in PROBES:
-            return probe(request.path, not self._stop.is_set())
-        return await self.core.http.handle(request)
+    def _handle(self, request: web.BaseRequest) -> Awaitable[web.StreamResponse]:
+        return (self._admin if request.path in PROBES else self.core.http).handle(request)
 
     async def _show(self, request: web.BaseRequest) -> web.Response:
         core, settings = self.core, self.core.settings

@@ -15,4 +15,5 @@ _NEW_OBJECTS_PER_COLLECTION = 10_000
 def run(main: Coroutine[Any, Any, T]) -> T:
     gc.freeze()  # what has been imported stays for good, and need never be searched
     gc.set_threshold(_NEW_OBJECTS_PER_COLLECTION)
+    gc.enable()
     return uvloop.run(main)

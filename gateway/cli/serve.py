@@ -1,3 +1,4 @@
+import gc
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ def serve(config: Path | None, backend: str | None, command: tuple[str, ...], **
     if backend or command:
         flags["backends"] = {"default": {"url": backend} if backend else {"command": list(command)}}
 
+    gc.disable()  # until `app.run`: imports make many objects and no garbage
     from gateway import app
     from gateway.config import load
 

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import functools
 import os
 import secrets
 import tempfile
@@ -51,6 +52,7 @@ class Sealer:
         return None
 
 
+@functools.lru_cache(maxsize=1024)  # most ids are opened soon, by the process that sealed them
 def _cipher(secret: bytes, salt: bytes) -> AESGCM:
     return AESGCM(HKDF(SHA256(), 32, salt, b"eragate" + _FORMAT).derive(secret))
 

@@ -1,6 +1,7 @@
 """Gives each message to the frontend of its era, and turns whatever comes of it into one reply."""
 
 import asyncio
+from collections.abc import Awaitable
 
 from gateway.cluster import Elsewhere
 from gateway.exchange import ANONYMOUS, Identity
@@ -29,17 +30,17 @@ class Dispatcher:
             raise BadRequest(f"The JSON is nested more than {limits.max_nesting} deep (limits.max_nesting)")
         return jsonrpc.parse(data)
 
-    async def reply_to(self, visit: Visit, parsed: Message | list[Message]) -> Reply:
+    def reply_to(self, visit: Visit, parsed: Message | list[Message]) -> Awaitable[Reply]:
         """Raises only for what belongs to no one request, and Elsewhere."""
         if isinstance(parsed, list):
             work = self._serve_batch(visit, parsed)
         else:
             meta = _checked_meta(parsed)
             if _is_modern(visit, parsed, meta):
-                return await self._serve(self.modern, visit, parsed, meta)
+                return self._serve(self.modern, visit, parsed, meta)
             work = self._serve(self.legacy, visit, parsed, meta)
         # A legacy client cancels by saying so; losing its connection cancels nothing.
-        return await asyncio.shield(self.front.background.spawn(work))
+        return asyncio.shield(self.front.background.spawn(work))
 
     async def _serve_batch(self, visit: Visit, batch: list[Message]) -> Reply:
         await self.legacy.admit_batch(visit, batch)

@@ -34,14 +34,16 @@ class Flight(Sink):
 
     def open_asks(self) -> dict[str, Ask]:
         """The unanswered questions, by keys that the call never uses twice."""
-        self._asks = {key: ask for key, ask in self._asks.items() if not ask.answer.done()}
+        if self._asks:
+            self._asks = {key: ask for key, ask in self._asks.items() if not ask.answer.done()}
         return self._asks
 
-    async def changed(self) -> None:
+    def changed(self) -> asyncio.Future[None]:
         """Waits for a question, a task update or the end."""
-        watcher: asyncio.Future[None] = asyncio.Future()
-        self._watchers = [*(other for other in self._watchers if not other.done()), watcher]
-        await watcher
+        if self._watchers:
+            self._watchers = [watcher for watcher in self._watchers if not watcher.done()]
+        self._watchers.append(watcher := self._task.get_loop().create_future())
+        return watcher
 
     def emit(self, event: Event) -> None:
         if isinstance(event, Notification):

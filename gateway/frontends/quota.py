@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from collections import Counter
 from types import TracebackType
 from typing import Protocol, Self
 
@@ -23,7 +22,7 @@ class Quota:
         self._limits = limits
         self._setting, self._caller_setting = f"max_{kind}", f"max_{kind}_per_caller"
         self._holders: dict[Holder, str] = {}
-        self._by_caller: Counter[str] = Counter()
+        self._by_caller: dict[str, int] = {}
 
     def __len__(self) -> int:
         return len(self._holders)
@@ -33,19 +32,18 @@ class Quota:
         if len(self._holders) >= total:
             raise LimitReached(f"The gateway is at its limit of {total} (limits.{self._setting})")
         share = caller_share(total, getattr(self._limits, self._caller_setting), caller)
-        if self._by_caller[caller] >= share:
+        held = self._by_caller.get(caller, 0)
+        if held >= share:
             raise LimitReached(
                 f"This caller is at its limit of {share} (limits.{self._caller_setting})", status=429
             )
         self._holders[holder] = caller
-        self._by_caller[caller] += 1
+        self._by_caller[caller] = held + 1
 
     def release(self, holder: Holder) -> None:
         caller = self._holders.pop(holder, None)
-        if caller is not None:
-            self._by_caller[caller] -= 1
-            if not self._by_caller[caller]:
-                del self._by_caller[caller]
+        if caller is not None and (rest := self._by_caller.pop(caller) - 1):
+            self._by_caller[caller] = rest
 
     def abort_all(self, error: RpcError, but: type | tuple[()] = ()) -> None:
         for holder in list(self._holders):

@@ -1,8 +1,9 @@
 """A client's message as a transport hands it to a frontend, and the reply that it gets back."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Protocol
+
+import msgspec
 
 from gateway.exchange import Call, Caller, Identity, Sink
 from gateway.exchange.route import Route
@@ -24,8 +25,7 @@ class Outlet(Protocol):
         """Waits for the client to catch up."""
 
 
-@dataclass(slots=True)
-class Visit:
+class Visit(msgspec.Struct):
     """The circumstances of a message."""
 
     route: Route
@@ -35,11 +35,10 @@ class Visit:
     session_id: str | None = None
     headers: Mapping[str, str] | None = None
     """None on a pipe, where all messages share one channel, and the session is that channel."""
-    reply_headers: dict[str, str] = field(default_factory=dict)
+    reply_headers: dict[str, str] = {}
 
 
-@dataclass(slots=True)
-class Request:
+class Request(msgspec.Struct):
     """A request or, with an empty `id`, a notification."""
 
     visit: Visit
@@ -72,7 +71,7 @@ class Request:
         )
 
 
-class Reply(NamedTuple):
+class Reply(msgspec.Struct, frozen=True):
     body: bytes | None
     status: int = 200
     headers: Mapping[str, str] | None = None

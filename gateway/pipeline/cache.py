@@ -53,7 +53,7 @@ class Memory(TLRUCache[Hashable, _Entry]):
             self[key] = _Entry(result, "", 0, until, size)
 
     def recall(self, key: Hashable) -> Result | None:
-        entry = self.get(key)
+        entry = look_up(self, key)
         return entry.result if entry else None
 
 

@@ -3,8 +3,9 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 from gateway.concurrency import Backoff, Tasks, outcome_of, wait_for_event
 from gateway.config import Limits
@@ -36,9 +37,10 @@ class Subscriptions:
         self._feeds: dict[str, _Feed] = {}
         self._unshared: set[asyncio.Timeout] = set()
 
-    async def call(self, call: Call) -> Result:
-        if call.method != names.LISTEN:
-            return await self._next.call(call)
+    def call(self, call: Call) -> Coroutine[Any, Any, Result]:
+        return self._listen(call) if call.method == names.LISTEN else self._next.call(call)
+
+    async def _listen(self, call: Call) -> Result:
         listener = _Listener(call, topics.from_params(call.params))
         if (codec.fields(call.params["notifications"]) or {}).keys() - topics.FILTER_KEYS:
             return await self._listen_alone(call)

@@ -1,11 +1,11 @@
 """Server-sent events, and the line splitting that stdio shares with them."""
 
-from io import BytesIO
+from io import SEEK_END, BytesIO
 
 from gateway.protocol import codec
 
 KEEP_ALIVE = b": keep-alive\n\n"
-_LF, _CR, _COLON = b"\n\r:"  # as numbers, which `in` finds at a third of the cost
+_LF, _CR = b"\n\r"  # as numbers, which `in` finds at a third of the cost
 
 
 class TooLarge(Exception):
@@ -46,16 +46,37 @@ class Lines:
             raise TooLarge
         return lines
 
+    def skip(self, prefix: bytes) -> bool:
+        """Drops `prefix` from the unfinished line, if that begins with it."""
+        if self._partial is None or self._partial.getbuffer()[: len(prefix)] != prefix:
+            return False
+        self._partial = BytesIO(self._partial.getbuffer()[len(prefix) :])
+        self._size = self._partial.seek(0, SEEK_END)
+        return True
+
 
 class Parser:
     """An incremental parser of the event stream format of the HTML standard."""
 
-    __slots__ = ("_at_start", "_data", "_id", "_limit", "_lines", "_size", "_type", "last_id", "retry")
+    __slots__ = (
+        "_at_start",
+        "_data",
+        "_id",
+        "_in_data",
+        "_limit",
+        "_lines",
+        "_size",
+        "_type",
+        "last_id",
+        "retry",
+    )
 
     def __init__(self, limit: int, resumes: "Parser | None" = None) -> None:
         self._limit = limit
         self._lines = Lines(limit + len("data: "))
         self._at_start = True
+        self._in_data = False
+        """The unfinished line is a `data` field, whose name was cut off while that was cheap."""
         self._type = b""
         self._data: list[bytes] = []
         self._size = 0
@@ -68,26 +89,32 @@ class Parser:
         """The events that this chunk completes, each as type and data."""
         events = []
         for line in self._lines.feed(chunk):
-            if self._at_start:
-                line, self._at_start = line.removeprefix(b"\xef\xbb\xbf"), False
-            if line:
+            if self._at_start and not self._in_data:
+                line = line.removeprefix(b"\xef\xbb\xbf")
+            if self._in_data:
+                self._add_data(line)
+            elif line:
                 self._read_field(line)
-                continue
-            self.last_id = self._id
-            if self._data:
-                events.append((self._type or b"message", b"\n".join(self._data)))
-            self._type, self._data, self._size = b"", [], 0
+            else:
+                self.last_id = self._id
+                if self._data:
+                    events.append((self._type or b"message", b"\n".join(self._data)))
+                self._type, self._data, self._size = b"", [], 0
+            self._at_start = self._in_data = False
+        self._in_data = self._in_data or self._lines.skip(b"data: ")
         return events
 
+    def _add_data(self, value: bytes) -> None:
+        self._size += len(value) + bool(self._data)
+        if self._size > self._limit:
+            raise TooLarge
+        self._data.append(value)
+
     def _read_field(self, line: bytes) -> None:
-        name, _, value = line.partition(b": ")  # the usual spelling, which takes one copy of a large value
-        if _COLON in name:
-            name, _, value = line.partition(b":")
+        name, _, value = line.partition(b":")
+        value = value.removeprefix(b" ")
         if name == b"data":
-            self._size += len(value) + bool(self._data)
-            if self._size > self._limit:
-                raise TooLarge
-            self._data.append(value)
+            self._add_data(value)
         elif name == b"event":
             self._type = value
         elif name == b"id" and b"\0" not in value:

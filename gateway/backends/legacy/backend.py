@@ -72,7 +72,11 @@ class LegacyBackend:
             with Job(session, call) as job:
                 if use is Use.EXCLUSIVE:
                     session.holder = job
-                return await self._serve(session, job)
+                if call.caller.log_level != session.log_level:
+                    await _set_log_level(session, job)
+                if call.method in names.MAY_ASK:
+                    return self._result(session, call, await self._request_with_visits(session, job))
+                return await self._serve_plainly(session, job)
         except (SessionRefused, SessionLost):
             self.pool.refused(slot, began)
             raise
@@ -82,12 +86,8 @@ class LegacyBackend:
         finally:
             self.pool.release(slot, use)
 
-    async def _serve(self, session: Session, job: Job) -> Result:
+    async def _serve_plainly(self, session: Session, job: Job) -> Result:
         call = job.call
-        if call.caller.log_level != session.log_level:
-            await _set_log_level(session, job)
-        if call.method in names.MAY_ASK:
-            return self._result(session, call, await self._request_with_visits(session, job))
         if call.method in names.LISTS:
 
             async def page(params: Fields) -> Result:

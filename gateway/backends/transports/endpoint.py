@@ -27,7 +27,8 @@ from gateway.protocol.errors import (
 )
 
 _AS_THEY_ARE = string.punctuation.replace("%", "")
-_MAX_REDIRECTS = 3
+_MAX_REQUESTS = 5
+"""For one message, with its redirects."""
 
 
 def tls_context(settings: BackendTls | None) -> ssl.SSLContext | bool:
@@ -84,9 +85,20 @@ class Endpoint:
             headers[named] = quote(caller.identity.name, _AS_THEY_ARE)
         if self.server.credentials:
             headers |= await self.server.credentials.headers(caller.identity)
-        target = url or self.url
-        for _ in range(_MAX_REDIRECTS + 1):
-            response = await self._send(method, target, headers, body or b"")
+        if self._wire is None:
+            self.server.require_open()
+            self._wire = Wire(self.url, self.server.settings.connect_timeout)
+        wire, target, may_repeat = self._wire, url or self.url, method != "POST"
+        for _ in range(_MAX_REQUESTS):
+            try:
+                response = await wire.request(method, target, headers, body or b"", self.tls)
+            except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
+                raise failures.of_connecting(self.server, error) from None
+            except aiohttp.ClientError:
+                if not may_repeat:
+                    raise self._dropped() from None
+                may_repeat = False  # once, as the server may have closed an idle connection just then
+                continue
             self._has_answered = True
             if not 300 <= response.status < 400:
                 # Any other redirect may be meant for this one caller or request.
@@ -96,22 +108,6 @@ class Endpoint:
             response.close()
             target = self._redirected(method, response)
         raise Unreachable(f"{self.server} redirects in a loop")
-
-    async def _send(
-        self, method: str, url: URL, headers: Mapping[str, str], body: bytes, is_repeat: bool = False
-    ) -> Response:
-        if self._wire is None:
-            self.server.require_open()
-            self._wire = Wire(self.url, self.server.settings.connect_timeout)
-        try:
-            return await self._wire.request(method, url, headers, body, self.tls)
-        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
-            raise failures.of_connecting(self.server, error) from None
-        except aiohttp.ClientError:
-            if method == "POST" or is_repeat:
-                raise self._dropped() from None
-        # The server may have closed an idle connection just then. A GET or a DELETE can be repeated.
-        return await self._send(method, url, headers, body, is_repeat=True)
 
     def _dropped(self) -> Interrupted:
         # TLS 1.3 refuses a client's certificate only after the handshake, and often without a word.

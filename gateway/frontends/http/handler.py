@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Awaitable
 
 from aiohttp import web
 
@@ -98,21 +99,27 @@ class HttpHandler:
                 return Reply(None)  # the stream closes, and the client opens another
             return self._dispatcher.failed_forward(visit, body, error)
 
-    async def _serve(self, request: web.BaseRequest, visit: Visit, outlet: HttpOutlet, body: bytes) -> Reply:
+    def _serve(
+        self, request: web.BaseRequest, visit: Visit, outlet: HttpOutlet, body: bytes
+    ) -> Awaitable[Reply]:
         dispatcher, method = self._dispatcher, request.method
         if method == "POST":
             if request.query_string and (pipe := request.query.get(event_streams.PARAMETER)):
-                return await self._event_streams.post(visit, pipe, body)
-            return await dispatcher.reply_to(visit, dispatcher.parse(body))
+                return self._event_streams.post(visit, pipe, body)
+            return dispatcher.reply_to(visit, dispatcher.parse(body))
         if request.headers.get(headers.VERSION) not in revisions.MODERN:
             if method == "GET" and visit.session_id:
-                return await self._hold_stream(visit, outlet)
+                return self._hold_stream(visit, outlet)
             if method == "GET" and "text/event-stream" in request.headers.get("Accept", ""):
-                return await self._event_streams.hold(visit, outlet, request.rel_url.raw_path)
+                return self._event_streams.hold(visit, outlet, request.rel_url.raw_path)
             if method == "DELETE" and visit.session_id:
-                await dispatcher.legacy.sessions.end(await dispatcher.legacy.session_of(visit))
-                return Reply(None, 204)
+                return self._end_session(visit)
         raise BadRequest("MCP requests are sent here by POST", status=405, headers={"Allow": "POST"})
+
+    async def _end_session(self, visit: Visit) -> Reply:
+        legacy = self._dispatcher.legacy
+        await legacy.sessions.end(await legacy.session_of(visit))
+        return Reply(None, 204)
 
     async def _hold_stream(self, visit: Visit, outlet: HttpOutlet) -> Reply:
         session = await self._dispatcher.legacy.session_of(visit)

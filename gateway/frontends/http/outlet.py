@@ -4,6 +4,7 @@ import asyncio
 
 from aiohttp import web
 
+from gateway.concurrency import Alarm
 from gateway.config import Limits
 from gateway.frontends.visit import Outlet, Reply
 from gateway.protocol import sse
@@ -30,11 +31,11 @@ class HttpOutlet(Outlet):
         self._stream: web.StreamResponse | None = None
         self._waiting = bytearray()
         self._pump: asyncio.Task[None] | None = None
-        self._timer: asyncio.TimerHandle | None = None
+        self._timer: Alarm | None = None
 
     def keep_alive(self) -> None:
         """From now on, silence is broken by comments, since load balancers cut quiet connections."""
-        self._timer = asyncio.get_running_loop().call_later(self._limits.keep_alive, self._break_silence)
+        self._timer = Alarm(self._request.task.get_loop(), self._limits.keep_alive, self._break_silence)
 
     def keep_quiet(self) -> None:
         if self._timer:

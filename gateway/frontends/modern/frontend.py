@@ -1,5 +1,7 @@
 """Serves one stateless request."""
 
+from collections.abc import Awaitable
+
 from gateway.exchange import NOBODY, Call, Caller, Result
 from gateway.exchange.caller import GATEWAY_CLIENT
 from gateway.frontends.front import Front, Stopping
@@ -32,26 +34,25 @@ class ModernFrontend:
         request.record.note(result)
         return writing.response(request, result)
 
-    async def _result_of(self, request: Request, call: Call) -> Result:
+    def _result_of(self, request: Request, call: Call) -> Awaitable[Result]:
         if call.method in names.TASK_METHODS:
-            return await self._tasks.serve(request, call)
+            return self._tasks.serve(request, call)
         if call.method not in names.MAY_ASK:
             self._front.admit_new_work()
-            return await request.visit.route.handler.call(call)
+            return request.visit.route.handler.call(call)
         if call.params.get("requestState", codec.NULL) == codec.NULL:
             self._front.admit_new_work()
         else:
             ticket = STATES.open(self._front.node.sealer, request)
             if not ticket.backend:
-                return await self.parking.resume(request, call, ticket)
+                return self.parking.resume(request, call, ticket)
             theirs = {"requestState": codec.Raw(ticket.theirs)} if ticket.theirs else {}
             call = call.but(
                 params=codec.without(call.params, "requestState") | theirs, pinned_to=ticket.backend
             )
         client = call.caller.client
-        return await (self.parking.start if client.can_be_asked or client.polls_tasks else self._run)(
-            request, call
-        )
+        may_outlast_request = client.can_be_asked or client.polls_tasks
+        return self.parking.start(request, call) if may_outlast_request else self._run(request, call)
 
     async def _run(self, request: Request, call: Call) -> Result:
         """A backend's own state goes out sealed, so that it returns only to it, and from this caller."""

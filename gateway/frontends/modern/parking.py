@@ -6,7 +6,7 @@ import math
 import secrets
 import time
 from collections import Counter
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -77,8 +77,8 @@ class Parking:
         )
         """For a last retry that is repeated because its reply was lost."""
 
-    async def start(self, request: Request, call: Call) -> Result:
-        return await self._attend(request, call, self._launch(request, call))
+    def start(self, request: Request, call: Call) -> Awaitable[Result]:
+        return self._attend(request, call, self._launch(request, call))
 
     def _launch(self, request: Request, call: Call) -> _Parked:
         return _Parked(self, Flight(functools.partial(self._run, request), call, self._front.flights))
