@@ -54,7 +54,7 @@ class Dispatcher:
                 return jsonrpc.error_response(message.id, error) if message.id and message.method else None
 
         responses = b",".join(filter(None, await asyncio.gather(*map(response_to, batch, metas))))
-        return Reply(b"[%b]" % responses) if responses else ACCEPTED
+        return Reply([b"[", responses, b"]"]) if responses else ACCEPTED
 
     async def _serve(
         self, frontend: ModernFrontend | LegacyFrontend, visit: Visit, message: Message, meta: Fields
@@ -99,7 +99,7 @@ def refuse(error: Exception, transport: str, identity: Identity = ANONYMOUS) -> 
 
 def _reply_with(id: codec.Raw | None, error: RpcError) -> Reply:
     return Reply(
-        jsonrpc.error_response(id, error), error.status if id or error.status != 200 else 400, error.headers
+        [jsonrpc.error_response(id, error)], error.status if id or error.status != 200 else 400, error.headers
     )
 
 

@@ -42,7 +42,7 @@ class Pipe:
             body = (await self._dispatcher.reply_to(visit, parsed)).body
         except Exception as error:
             expects_reply = isinstance(parsed, list) or (parsed.id and not parsed.result and not parsed.error)
-            body = refuse(error, visit.transport, visit.identity).body if expects_reply else None
+            body = refuse(error, visit.transport, visit.identity).body if expects_reply else b""
         if body:
             await visit.outlet.drained()
             visit.outlet.send(body)

@@ -55,12 +55,12 @@ async def serve(dispatcher: Dispatcher) -> None:
                 try:
                     pipe.receive(visit, dispatcher.parse(line))
                 except RpcError as error:
-                    outlet.send(refuse(error, visit.transport).body or b"")
+                    outlet.send(refuse(error, visit.transport).body)
             if not chunk:
                 return
     except sse.TooLarge:
         too_large = LimitReached("A message is too large (limits.max_request_size)", status=413)
-        outlet.send(refuse(too_large, visit.transport).body or b"")
+        outlet.send(refuse(too_large, visit.transport).body)
     finally:
         await pipe.close(_LAST_REPLIES)
         await outlet.drained()

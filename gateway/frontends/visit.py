@@ -10,6 +10,7 @@ from gateway.exchange.route import Route
 from gateway.protocol import codec, names
 from gateway.protocol.codec import Fields
 from gateway.protocol.errors import InvalidParams
+from gateway.protocol.jsonrpc import Pieces
 from gateway.telemetry.requests import Record
 
 
@@ -72,9 +73,13 @@ class Request(msgspec.Struct):
 
 
 class Reply(msgspec.Struct, frozen=True):
-    body: bytes | None
+    pieces: Pieces = ()
     status: int = 200
     headers: Mapping[str, str] | None = None
 
+    @property
+    def body(self) -> bytes:
+        return b"".join(self.pieces)
 
-ACCEPTED = Reply(None, 202)
+
+ACCEPTED = Reply(status=202)

@@ -1,6 +1,6 @@
 """The tool, prompt or resource that a call is about. Policy and routing both read it here."""
 
-from typing import NamedTuple
+import msgspec
 
 from gateway.exchange import Call
 from gateway.protocol import codec, errors, names
@@ -11,7 +11,7 @@ _KIND_OF = {names.CALL_TOOL: "tools", names.GET_PROMPT: "prompts", names.READ_RE
 _KIND_OF_REFERENCE = {"ref/prompt": "prompts", "ref/resource": "resources"}
 
 
-class Subject(NamedTuple):
+class Subject(msgspec.Struct, frozen=True):
     kind: str
     """One of tools, prompts and resources."""
     name: str

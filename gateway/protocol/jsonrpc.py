@@ -1,5 +1,6 @@
 """The JSON-RPC envelope. Ids and payloads pass through as the bytes that their sender wrote."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -9,7 +10,12 @@ from gateway.protocol import codec
 from gateway.protocol.codec import Fields
 from gateway.protocol.errors import PARSE_ERROR, BadRequest, RpcError
 
+Pieces = Sequence[bytes | Raw]
+"""A message to be written piece by piece."""
+
 _ABSENT = Raw(b"")
+_GAP = Raw(b"\0")  # which JSON never holds
+_LARGE = 256 * 1024
 
 
 class Message(msgspec.Struct, gc=False):
@@ -112,6 +118,21 @@ def notification(method: str, params: dict[str, Any] | None = None) -> bytes:
 
 def response(id: Raw, result: dict[str, Any] | Raw) -> bytes:
     return codec.encode({"jsonrpc": "2.0", "id": id, "result": result})
+
+
+def response_in_pieces(id: Raw, result: dict[str, Any] | Raw) -> Pieces:
+    """As `response`, but the first large member of the result is not copied."""
+    if isinstance(result, Raw):
+        return _around(result, response(id, _GAP))
+    for key, member in result.items():
+        if type(member) is Raw and len(member) > _LARGE:
+            return _around(member, response(id, {**result, key: _GAP}))
+    return (response(id, result),)
+
+
+def _around(piece: Raw, with_gap: bytes) -> Pieces:
+    before, after = with_gap.split(bytes(_GAP))
+    return before, piece, after
 
 
 def error_response(id: Raw | None, error: RpcError) -> bytes:

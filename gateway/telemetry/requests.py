@@ -103,7 +103,7 @@ class Record:
         line: dict[str, Any] = {
             "method": self.method[:100],
             "outcome": self.outcome,
-            "ms": round(seconds * 1000, 2),
+            "ms": int(seconds * 100_000) / 100,
             "version": client.revision.name,
             "client": client.name,
             "client_release": client.version,

@@ -1,8 +1,9 @@
 """HTTP+SSE: a GET opens a pipe, and its first event says where to POST."""
 
 import asyncio
-import dataclasses
 import secrets
+
+import msgspec
 
 from gateway.frontends.dispatch import Dispatcher
 from gateway.frontends.front import Stopping
@@ -29,7 +30,7 @@ class EventStreams:
         front.admit_new_work()
         id = front.node.sealer.seal(_PURPOSE, f"{secrets.token_hex(8)} {front.node.address}".encode())
         pipe = Pipe(
-            self._dispatcher, dataclasses.replace(visit, transport="sse", session_id=id, headers=None)
+            self._dispatcher, msgspec.structs.replace(visit, transport="sse", session_id=id, headers=None)
         )
         try:
             with PipeStream(front.streams, visit.identity) as pipe.stream:
@@ -43,7 +44,7 @@ class EventStreams:
         finally:
             self._pipes.pop(id, None)
             await pipe.close(_LAST_REPLIES)
-        return Reply(None)
+        return Reply()
 
     async def post(self, visit: Visit, id: str, body: bytes) -> Reply:
         front, sessions = self._dispatcher.front, self._dispatcher.legacy.sessions
@@ -52,7 +53,9 @@ class EventStreams:
             front.node.owns(opened.decode().partition(" ")[2])
         if pipe is None or pipe.visit.route.name != visit.route.name:
             raise NoSession
-        visit = dataclasses.replace(pipe.visit, route=visit.route, identity=visit.identity, reply_headers={})
+        visit = msgspec.structs.replace(
+            pipe.visit, route=visit.route, identity=visit.identity, reply_headers={}
+        )
         warnings = None
         if session := sessions.get(id):
             await sessions.admit(session, visit)
@@ -62,4 +65,4 @@ class EventStreams:
         if pipe.stream:
             pipe.stream.end_with_token(visit.identity)
         pipe.receive(visit, self._dispatcher.parse(body))
-        return ACCEPTED._replace(headers=warnings)
+        return Reply((), ACCEPTED.status, warnings)

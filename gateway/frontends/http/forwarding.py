@@ -75,13 +75,13 @@ class Forward:
         metrics.FORWARDS.labels("delivered").inc()
         headers = {n: v for n, v in end_to_end(response.headers).items() if n.lower() not in _WRITTEN_AFRESH}
         if response.content_type != "text/event-stream":
-            return Reply(await response.read() or None, response.status, headers)
+            return Reply([await response.read()], response.status, headers)
         outlet.headers |= headers
         outlet.is_open = True
         async for events in _whole_events(response.content):
             await outlet.drained()
             outlet.write(events)
-        return Reply(None)
+        return Reply()
 
 
 async def _whole_events(stream: aiohttp.StreamReader) -> AsyncIterator[bytes]:

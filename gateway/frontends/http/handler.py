@@ -44,7 +44,7 @@ class HttpHandler:
             try:
                 outlet.headers |= self.guard.check(request)
                 if request.method == "OPTIONS":
-                    return await outlet.finish(Reply(None, 204, preflight_headers(request)))
+                    return await outlet.finish(Reply((), 204, preflight_headers(request)))
                 route = self._route_of(request.path)
                 if route is None:
                     return await self._serve_other_path(request, outlet)
@@ -68,7 +68,7 @@ class HttpHandler:
         response = await self.gate.serve(request, self._front.routes)
         if response is None:
             error = NotFound("There is nothing at this path; MCP is served at /mcp")
-            return await outlet.finish(Reply(jsonrpc.error_response(None, error), error.status))
+            return await outlet.finish(Reply([jsonrpc.error_response(None, error)], error.status))
         response.headers.update(outlet.headers)
         return response
 
@@ -96,7 +96,7 @@ class HttpHandler:
                 return await Forward(front.node.peers, request, body, outlet).to(owner)
         except RpcError as error:
             if is_stream and isinstance(error, Stopping | OwnerLost):
-                return Reply(None)  # the stream closes, and the client opens another
+                return Reply()  # the stream closes, and the client opens another
             return self._dispatcher.failed_forward(visit, body, error)
 
     def _serve(
@@ -119,7 +119,7 @@ class HttpHandler:
     async def _end_session(self, visit: Visit) -> Reply:
         legacy = self._dispatcher.legacy
         await legacy.sessions.end(await legacy.session_of(visit))
-        return Reply(None, 204)
+        return Reply((), 204)
 
     async def _hold_stream(self, visit: Visit, outlet: HttpOutlet) -> Reply:
         session = await self._dispatcher.legacy.session_of(visit)
@@ -133,4 +133,4 @@ class HttpHandler:
             await asyncio.wait([heard], timeout=_WATCH_PATIENCE)
             outlet.write(sse.KEEP_ALIVE)
             await asyncio.Future()
-        return Reply(None)
+        return Reply()

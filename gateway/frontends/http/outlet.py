@@ -8,6 +8,7 @@ from gateway.concurrency import Alarm
 from gateway.config import Limits
 from gateway.frontends.visit import Outlet, Reply
 from gateway.protocol import sse
+from gateway.protocol.codec import Raw
 from gateway.telemetry import log
 
 _STREAM_HEADERS = {
@@ -65,18 +66,19 @@ class HttpOutlet(Outlet):
     async def _write_waiting(self) -> None:
         if self._stream is None:
             self._stream = web.StreamResponse(headers=self.headers | _STREAM_HEADERS)
-            await self._transmit(self._stream, b"")
+            await self._transmit(self._stream)
         while self._waiting:
             data, self._waiting = self._waiting, bytearray()
             await self._transmit(self._stream, data)
         self._pump = None
 
-    async def _transmit(self, response: web.StreamResponse, data: bytes | bytearray) -> None:
+    async def _transmit(self, response: web.StreamResponse, *pieces: bytes | bytearray | Raw) -> None:
         try:
             await response.prepare(self._request)
-            for start in range(0, len(data), _SLICE):
-                async with asyncio.timeout(self._limits.write_timeout):
-                    await response.write(memoryview(data)[start : start + _SLICE])
+            for piece in pieces:
+                for start in range(0, len(piece), _SLICE):
+                    async with asyncio.timeout(self._limits.write_timeout):
+                        await response.write(memoryview(piece)[start : start + _SLICE])
         except TimeoutError:
             self._drop("limits.write_timeout")
         except ConnectionError:
@@ -91,23 +93,23 @@ class HttpOutlet(Outlet):
 
     async def finish(self, reply: Reply) -> web.StreamResponse:
         self.keep_quiet()
-        body = reply.body
-        if self._pump or self._stream is not None or (body is None and reply.status == 200 and self.is_open):
-            self.write(sse.frame(body) if body else b"")
+        size = sum(map(len, reply.pieces))
+        if self._pump or self._stream is not None or (not size and reply.status == 200 and self.is_open):
+            self.write(sse.frame(reply.body) if size else b"")
             if self._pump:
                 await self._pump
             assert self._stream is not None
             return self._stream
         headers = {**self.headers, **reply.headers} if reply.headers else self.headers
-        if body is None:
+        if not size:
             return web.Response(status=reply.status, headers=headers)
-        if len(body) <= _SLICE:
+        if size <= _SLICE:
             return web.Response(
-                body=body, status=reply.status, headers=headers, content_type="application/json"
+                body=reply.body, status=reply.status, headers=headers, content_type="application/json"
             )
         large = web.StreamResponse(status=reply.status, headers=headers)
-        large.content_type, large.content_length = "application/json", len(body)
-        await self._transmit(large, body)
+        large.content_type, large.content_length = "application/json", size
+        await self._transmit(large, *reply.pieces)
         return large
 
     def close(self) -> None:

@@ -29,13 +29,15 @@ class LegacyFrontend:
     def refusal(id: codec.Raw, error: RpcError) -> Reply:
         """Clients of this era read an error's body only under status 200, and take 404 for a lost session."""
         if isinstance(error, Cancelled):
-            return Reply(None)
+            return Reply()
         keeps_status = (
             type(error) is BadRequest
             or isinstance(error, NotFound)
             or error.status in _STATUSES_THAT_CLIENTS_ACT_ON
         )
-        return Reply(jsonrpc.error_response(id, error), error.status if keeps_status else 200, error.headers)
+        return Reply(
+            [jsonrpc.error_response(id, error)], error.status if keeps_status else 200, error.headers
+        )
 
     async def session_of(self, visit: Visit) -> Session:
         version = visit.headers.get(headers.VERSION) if visit.headers else None
@@ -43,20 +45,20 @@ class LegacyFrontend:
             raise BadRequest(f"{headers.VERSION} must be one of {', '.join(revisions.LEGACY)} in a session")
         return await self.sessions.of(visit)
 
-    async def serve(self, request: Request) -> bytes:
+    async def serve(self, request: Request) -> jsonrpc.Pieces:
         visit = request.visit
         if request.method == "initialize":
             with Running(self._front.calls, visit.identity):
-                return jsonrpc.response(request.id, await self._initialize(request))
+                return jsonrpc.response_in_pieces(request.id, await self._initialize(request))
         if request.method == "ping" and visit.headers is None:  # on a pipe it may come before the handshake
-            return jsonrpc.response(request.id, {})
+            return jsonrpc.response_in_pieces(request.id, {})
         session = await self.session_of(visit)
         session.is_initialized = True
         request.record.client = session.client
         self._front.retirements.admit(session.client, visit.reply_headers)
         request.read_name()
         with Running(self._front.calls, visit.identity) as running, session.serving(request, running):
-            return jsonrpc.response(request.id, await self._result_of(request, session))
+            return jsonrpc.response_in_pieces(request.id, await self._result_of(request, session))
 
     async def _initialize(self, request: Request) -> dict[str, Any]:
         visit, is_pipe = request.visit, request.visit.headers is None

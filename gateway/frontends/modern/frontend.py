@@ -11,7 +11,7 @@ from gateway.frontends.modern.tasks import ModernTasks, require_extension
 from gateway.frontends.modern.tickets import STATES
 from gateway.frontends.quota import Running
 from gateway.frontends.visit import Request
-from gateway.protocol import codec, names, results
+from gateway.protocol import codec, jsonrpc, names, results
 from gateway.protocol.errors import BadRequest
 
 
@@ -23,7 +23,7 @@ class ModernFrontend:
         self._tasks = ModernTasks(front)
         self.parking = Parking(front, self._tasks, self._run)
 
-    async def serve(self, request: Request) -> bytes:
+    async def serve(self, request: Request) -> jsonrpc.Pieces:
         caller = reading.read_caller(request)
         param_headers = reading.read_subject(request)
         call = request.to_call(caller, writing.RequestSink(request, caller.log_level), param_headers)

@@ -20,15 +20,15 @@ _STATUS_OF_CODE = {
 _CODES_OF_THE_SPECIFICATION = range(-32099, -32019)
 
 
-def response(request: Request, result: Result) -> bytes:
+def response(request: Request, result: Result) -> jsonrpc.Pieces:
     if result.kind != "complete" or request.method not in names.CACHEABLE:
-        return jsonrpc.response(request.id, _members(request.method, result))
+        return jsonrpc.response_in_pieces(request.id, _members(request.method, result))
     # Only the age differs each time that a cached result is served, so the rest is encoded once.
     rest = result.derived("modern", lambda: codec.encode(_members(request.method, result))[1:])
     ttl_ms = max(math.ceil((result.fresh_until - time.monotonic()) * 1000), 0)
     scope = b"public" if result.public else b"private"
     start = b'{"jsonrpc":"2.0","id":%b,"result":{"ttlMs":%d,"cacheScope":"%b",' % (request.id, ttl_ms, scope)
-    return b"".join((start, rest, b"}"))
+    return start, rest, b"}"
 
 
 def _members(method: str, result: Result) -> dict[str, Any]:
@@ -56,7 +56,7 @@ def refusal(id: codec.Raw, error: RpcError) -> Reply:
                 errors.INTERNAL_ERROR
             )  # a legacy server's own code, where only the specification may define
         error = RpcError(error.message, code=code, data=error.data, status=_STATUS_OF_CODE.get(code))
-    return Reply(jsonrpc.error_response(id, error), error.status, error.headers)
+    return Reply([jsonrpc.error_response(id, error)], error.status, error.headers)
 
 
 class RequestSink(Sink):

@@ -43,14 +43,25 @@ class Merge:
         self._limits = limits
 
     async def call(self, call: Call) -> Result:
-        if subject := subject_of(call):
-            result = await self._for_subject(call, subject)
+        subject, routed = subject_of(call), call
+        if subject and subject.kind == "resources":
+            member = await self._resource_owner(call, subject)
+        elif subject:
+            member, routed = await self._renamed(call, subject)
         elif call.is_notification or call.method == names.SET_LEVEL:
             return await self._tell_all(call)
         elif call.pinned_to:
-            result = await self._pinned(call).handler.call(call)
+            member = self._pinned(call)
         else:
             return await self._for_all(call)
+        try:
+            result = await member.handler.call(routed)
+        except RpcError as error:
+            if subject and isinstance(error, Forbidden):
+                raise Forbidden(subject) from None  # under the name that the client used
+            if call.method == names.COMPLETE and error.code == METHOD_NOT_FOUND:
+                return _NO_COMPLETIONS  # the capability is another member's
+            raise
         if may_hold_links(result):
             await self._links.note(call, result)
         return result
@@ -59,21 +70,6 @@ class Merge:
         if member := self._by_name.get(call.pinned_to or ""):
             return member
         raise InvalidParams("The backend that this request belongs to is not served here")
-
-    async def _for_subject(self, call: Call, subject: Subject) -> Result:
-        if subject.kind == "resources":
-            member = await self._resource_owner(call, subject)
-            routed = call
-        else:
-            member, routed = await self._renamed(call, subject)
-        try:
-            return await member.handler.call(routed)
-        except Forbidden:
-            raise Forbidden(subject) from None  # under the name that the client used
-        except RpcError as error:
-            if call.method == names.COMPLETE and error.code == METHOD_NOT_FOUND:
-                return _NO_COMPLETIONS  # the capability is another member's
-            raise
 
     async def _renamed(self, call: Call, subject: Subject) -> tuple[Member, Call]:
         prefix = self._namespace.prefix_of(subject.name)
