@@ -10,10 +10,9 @@ from gateway.telemetry import metrics
 
 def backend_states(upstreams: Iterable[Upstream], parked: Counter[str]) -> list[BackendState]:
     hits, lookups = Counter[str](), Counter[str]()
-    for sample in (sample for family in metrics.CACHE.collect() for sample in family.samples):
-        lookups[sample.labels["backend"]] += int(sample.value)
-        if sample.labels["result"] == "hit":
-            hits[sample.labels["backend"]] += int(sample.value)
+    for (name, result), count in metrics.CACHE.series.items():
+        lookups[name] += count.value
+        hits[name] += count.value * (result == "hit")
     states = []
     for upstream in upstreams:
         name, settings, backend = upstream.name, upstream.settings, upstream.backend

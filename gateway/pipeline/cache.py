@@ -66,7 +66,7 @@ class Cache:
         self._generation = dict.fromkeys(names.CACHEABLE, next(_generations))
         self._purged: TTLCache[str, int] = TTLCache(100_000, RELAYED_TOKEN_TTL)
         """For each token that the backend refused lately: a number that moves it to new, empty keys."""
-        self._count = {r: metrics.CACHE.labels(name, r) for r in ("hit", "miss", "shared", "stale")}
+        self._count = {r: metrics.CACHE.series[name, r] for r in ("hit", "miss", "shared", "stale")}
 
     def invalidate(self, notification: str) -> None:
         """Outdates entries, and fetches under way, without a search for them."""
@@ -124,7 +124,7 @@ class Cache:
         return self._serve(call, fetched, outcome)
 
     def _serve(self, call: Call, entry: _Entry, outcome: str) -> Result:
-        self._count[outcome].inc()
+        self._count[outcome].value += 1
         call.served.cache, call.served.backend_version = outcome, entry.backend_version
         return entry.result
 

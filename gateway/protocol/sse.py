@@ -1,7 +1,5 @@
 """Server-sent events, and the line splitting that stdio shares with them."""
 
-from io import SEEK_END, BytesIO
-
 from gateway.protocol import codec
 
 KEEP_ALIVE = b": keep-alive\n\n"
@@ -23,7 +21,7 @@ class Lines:
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._partial: BytesIO | None = None  # grows in place, and gives up its bytes without a copy
+        self._partial: list[bytes] = []
         self._size = 0
         self._after_cr = False
 
@@ -37,21 +35,20 @@ class Lines:
         lines = chunk.split(b"\n") if _LF in chunk else [chunk]
         tail = lines.pop()
         if lines and self._partial:
-            self._partial.write(lines[0])
-            lines[0], self._partial, self._size = self._partial.getvalue(), None, 0
+            lines[0], self._partial, self._size = b"".join([*self._partial, lines[0]]), [], 0
         if tail:
-            self._partial = self._partial or BytesIO()
-            self._size += self._partial.write(tail)
+            self._partial.append(tail)
+            self._size += len(tail)
         if may_be_too_large and max([self._size, *map(len, lines)]) > self._limit:
             raise TooLarge
         return lines
 
     def skip(self, prefix: bytes) -> bool:
-        """Drops `prefix` from the unfinished line, if that begins with it."""
-        if self._partial is None or self._partial.getbuffer()[: len(prefix)] != prefix:
+        """Drops `prefix` from the unfinished line, if its first chunk begins with it."""
+        if not self._partial or not self._partial[0].startswith(prefix):
             return False
-        self._partial = BytesIO(self._partial.getbuffer()[len(prefix) :])
-        self._size = self._partial.seek(0, SEEK_END)
+        self._partial[0] = self._partial[0].removeprefix(prefix)
+        self._size -= len(prefix)
         return True
 
 

@@ -2,17 +2,15 @@
 
 import asyncio
 import re
-from collections.abc import Callable, Iterable
 
 import prometheus_client
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
-from prometheus_client.core import GaugeMetricFamily, Metric
-from prometheus_client.registry import Collector
+from prometheus_client import Counter, Gauge
 
 from gateway.protocol.revisions import REVISIONS
+from gateway.telemetry.collectors import REGISTRY as REGISTRY
+from gateway.telemetry.collectors import Counts, Reading, Timings
 
 prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
-REGISTRY = CollectorRegistry()
 prometheus_client.ProcessCollector(registry=REGISTRY)
 
 
@@ -20,22 +18,7 @@ def _counter(name: str, meaning: str, *labels: str) -> Counter:
     return Counter(f"eragate_{name}", meaning, labels, registry=REGISTRY)
 
 
-class Reading(Collector):
-    """A gauge that is read from its source at each scrape, and so cannot drift from it."""
-
-    def __init__(self, name: str, meaning: str, *labels: str) -> None:
-        self._name, self._meaning, self._labels = f"eragate_{name}", meaning, labels
-        self.source: Callable[[], Iterable[tuple[tuple[str, ...], float]]] = tuple
-        REGISTRY.register(self)
-
-    def collect(self) -> Iterable[Metric]:
-        family = GaugeMetricFamily(self._name, self._meaning, labels=self._labels)
-        for labels, value in self.source():
-            family.add_metric(labels, value)
-        return [family]
-
-
-REQUESTS = _counter(
+REQUESTS = Counts(
     "requests_total",
     "Requests from clients.",
     "client_version",
@@ -44,17 +27,11 @@ REQUESTS = _counter(
     "method",
     "outcome",
 )
-DURATION = Histogram(
-    "eragate_request_duration_seconds",
-    "Time from a request to its response.",
-    ("backend", "method"),
-    buckets=(0.001, 0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 120, 600),
-    registry=REGISTRY,
-)
-CLIENT_REQUESTS = _counter("client_requests_total", "Requests by client name.", "client", "client_version")
+DURATION = Timings("request_duration_seconds", "Time from a request to its response.", "backend", "method")
+CLIENT_REQUESTS = Counts("client_requests_total", "Requests by client name.", "client", "client_version")
 NEGOTIATIONS = _counter("negotiations_total", "Version negotiations.", "side", "asked", "agreed")
 ROUNDS = _counter("mrtr_rounds_total", "Steps of calls that ask a stateless client.", "backend", "event")
-CACHE = _counter("cache_requests_total", "Cache lookups.", "backend", "result")
+CACHE = Counts("cache_requests_total", "Cache lookups.", "backend", "result")
 SESSIONS_OPENED = _counter("backend_sessions_opened_total", "Backend sessions opened.", "backend")
 SESSIONS_CLOSED = _counter("backend_sessions_closed_total", "Backend sessions closed.", "backend", "reason")
 MERGE_ABSENCES = _counter("merge_absences_total", "Merged answers that lack a backend.", "backend", "reason")

@@ -1,12 +1,9 @@
 """The record of one request: one log line and one count, whichever way it ends."""
 
 import asyncio
-import functools
 import time
 from types import TracebackType
 from typing import Any, Self
-
-from prometheus_client import Counter, Histogram
 
 from gateway.exchange import Identity, Result, Served
 from gateway.exchange.caller import UNKNOWN_CLIENT
@@ -15,17 +12,6 @@ from gateway.protocol.errors import RpcError
 from gateway.telemetry import log, metrics, usage
 
 _client_label = metrics.BoundedLabel(100)
-
-
-@functools.lru_cache(maxsize=4096)
-def _series(
-    client: str, client_version: str, backend: str, backend_version: str, method: str, outcome: str
-) -> tuple[Counter, Counter, Histogram]:
-    return (
-        metrics.REQUESTS.labels(client_version, backend, backend_version, method, outcome),
-        metrics.CLIENT_REQUESTS.labels(client, client_version),
-        metrics.DURATION.labels(backend, method),
-    )
 
 
 class Record:
@@ -74,28 +60,15 @@ class Record:
         if self.outcome == "forwarded":  # the owner records it
             return
         seconds = time.perf_counter() - self.started
-        client, served = self.client, self.served
-        requests, client_requests, duration = _series(
-            _client_label(client.name),
-            client.revision.name,
-            served.backend,
-            served.backend_version,
-            self.method if self.method in names.KNOWN_METHODS else "other",
-            self.outcome,
-        )
-        requests.inc()
-        client_requests.inc()
+        client, backend, backend_version = self.client, self.served.backend, self.served.backend_version
+        version, method = client.revision.name, self.method if self.method in names.KNOWN_METHODS else "other"
+        metrics.REQUESTS.series[version, backend, backend_version, method, self.outcome].value += 1
+        metrics.CLIENT_REQUESTS.series[_client_label(client.name), version].value += 1
         usage.TALLY[
-            client.name,
-            client.version,
-            client.revision.name,
-            self.transport,
-            served.backend,
-            served.backend_version,
-            self.outcome,
+            client.name, client.version, version, self.transport, backend, backend_version, self.outcome
         ].value += 1
-        if self.method != names.LISTEN:
-            duration.observe(seconds)
+        if method != names.LISTEN:
+            metrics.DURATION.series[backend, method].observe(seconds)
         log.write("info", "request", self._line(seconds, error))
 
     def _line(self, seconds: float, error: BaseException | None) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from gateway.exchange import Caller
 from gateway.protocol.deprecations import LOGGING, USED_BY, Feature
 from gateway.telemetry import metrics
+from gateway.telemetry.collectors import Count
 
 OTHERS = "(others)"
 """Stands for the clients that there was no room to name."""
@@ -10,13 +11,6 @@ _MAX_KEYS = 10_000
 
 Key = tuple[str, str, str, str, str, str, str]
 """Client, release, revision, transport, backend, the backend's revision, and an outcome or a feature."""
-
-
-class Count:
-    __slots__ = ("value",)
-
-    def __init__(self) -> None:
-        self.value = 0
 
 
 class Tally(dict[Key, Count]):

@@ -118,7 +118,8 @@ async def test_usage_outlives_a_restart_with_a_state_folder(lab, tmp_path, repor
 
 
 async def test_workers_are_summed(lab, reported):
-    gateway = await lab.gateway(await lab.server(), workers=2)
+    retire = {"2024-11-05": {"stage": "warn", "sunset": "2027-03-31"}}
+    gateway = await lab.gateway(await lab.server(), workers=2, retire=retire)
     for _ in range(12):
         client = await lab.client(gateway.url)
         await client.send("tools/call", {"name": "ask"})
@@ -131,6 +132,14 @@ async def test_workers_are_summed(lab, reported):
         )
 
     assert not (await reported(gateway, is_whole))["durable"]
+    await gateway.wait_metric("eragate_sunset_timestamp_seconds", 1806451200)  # a date is not summed
+
+
+@pytest.mark.parametrize("path", ["/", "/report"])
+async def test_a_rebound_host_cannot_read_it(fleet, path):
+    gateway = fleet.gateway
+    async with gateway.http.get(gateway.admin_url + path, headers={"Host": "other.example"}) as response:
+        assert response.status == 403
 
 
 @pytest.mark.interop

@@ -124,6 +124,14 @@ async def test_a_changed_backend_finishes_its_calls_while_its_successor_takes_ne
     await eventually(lambda: new.announce(UPDATED, uri="test://note") or legacy.notified(UPDATED))
 
 
+async def test_a_subscription_with_an_extension_s_filter_ends_with_its_backend(lab, through):
+    server = await lab.server(MODERN)
+    listening = await (await through(server)).listen(toolsListChanged=True, weatherChanged=True)
+    assert server.ledger.requests("subscriptions/listen")[0].params["notifications"]["weatherChanged"]
+    await through(server, timeout="1m")
+    assert (await listening).result["resultType"] == "complete"
+
+
 async def test_a_call_that_is_between_rounds_survives_a_change_of_its_backend(lab, through):
     server = await lab.server(MODERN)
     client = await through(server, LEGACY[-1])

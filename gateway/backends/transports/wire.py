@@ -108,7 +108,7 @@ def _head(method: str, url: URL, headers: Mapping[str, str], length: int) -> byt
     unbroken = "".join(lines)
     if "\r" in unbroken or "\n" in unbroken or "\0" in unbroken:
         raise ValueError("A header holds a line break or NUL")
-    return "\r\n".join([*lines, "\r\n"]).encode(errors="surrogateescape")
+    return "\r\n".join([*lines, "\r\n"]).encode("utf-8", "surrogateescape")
 
 
 def _give_back(connection: Connection, *, reusable: bool) -> None:
