@@ -31,8 +31,8 @@ async def pair(lab, tmp_path, aiohttp_raw_server):
                 pair.address
             )
         except RpcError as error:
-            reply = Reply(error.message.encode(), error.status)
-        return await outlet.finish(reply or Reply(b"gone"))
+            reply = Reply([error.message.encode()], error.status)
+        return await outlet.finish(reply or Reply([b"gone"]))
 
     pair.forward = forward
     pair.front = await Node.start(config, forward, Seat(0, tmp_path))
