@@ -126,7 +126,10 @@ class _Clock:
                 self.wind(due - now)
                 return
             alarm.cancel()
-            ring()
+            try:
+                ring()
+            except Exception as bug:
+                log.crash(bug)
         self.is_wound = False
 
 

@@ -23,3 +23,10 @@ async def test_alarms_ring_in_order_never_early_and_not_once_cancelled():
         await eventually(lambda: len(rung) >= 2)
         late.cancel()
         assert rung == [("one", True), ("two", True)]
+
+
+async def test_an_alarm_that_raises_stops_no_other():
+    loop, rung = asyncio.get_running_loop(), asyncio.Event()
+    Alarm(loop, 0.001, lambda: 1 / 0)
+    Alarm(loop, 0.001, rung.set)
+    assert await eventually(rung.is_set)

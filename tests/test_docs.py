@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+import trustme
 import yaml
 
 from gateway.config import Settings, load
@@ -35,11 +36,12 @@ def test_the_examples_of_settings_are_valid(tmp_path, monkeypatch):
     blocks = [b for page in PAGES for b in re.findall(r"```yaml\n(.*?)```", page.read_text(), re.DOTALL)]
     examples = [block for block in blocks if yaml.safe_load(block).keys() <= Settings.model_fields.keys()]
     assert len(examples) >= len(blocks) - 1  # the other is for Helm
+    pem = trustme.CA().issue_cert("localhost").private_key_and_cert_chain_pem
     for example in examples:
         for name in re.findall(r"\$\{(\w+)\}", example):
             monkeypatch.setenv(name, "a-value-that-is-long-enough-for-a-key")
         for name in re.findall(r"\w+\.(?:pem|key)", example):
-            (tmp_path / name).touch()
+            pem.write_to_path(tmp_path / name)
         settings = {"backends": {"docs": {"url": "http://127.0.0.1:3001/mcp"}}} | yaml.safe_load(example)
         (tmp_path / "gateway.yaml").write_text(yaml.safe_dump(settings))
         assert load(tmp_path / "gateway.yaml", {}).backends

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from gateway.admin.report import BackendState
 from gateway.app.upstream import Upstream
-from gateway.telemetry import metrics
+from gateway.telemetry import log, metrics
 
 
 def backend_states(upstreams: Iterable[Upstream], parked: Counter[str]) -> list[BackendState]:
@@ -24,7 +24,7 @@ def backend_states(upstreams: Iterable[Upstream], parked: Counter[str]) -> list[
                 transport="stdio" if settings.command else "sse" if uses_sse else "http",
                 era=era.era if era else "unknown",
                 revision=era.version if era else "unknown",
-                problem=backend.server.reason(failure) if failure else None,
+                problem=log.printable(backend.server.reason(failure)) if failure else None,
                 session_mode=settings.sessions,
                 counts={
                     **backend.census(),

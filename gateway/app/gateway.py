@@ -130,6 +130,10 @@ def reloading() -> Iterator[None]:
     except ConfigError as error:
         metrics.RELOADS.labels("failed").inc()
         log.error("reload_failed", error=str(error))
+    except Exception as bug:
+        metrics.RELOADS.labels("failed").inc()
+        log.crash(bug)
+        log.error("reload_failed", error="see the 'crash' line")
     else:
         metrics.RELOADS.labels("ok").inc()
         log.info("reloaded")

@@ -16,10 +16,10 @@ from yarl import URL
 from gateway.concurrency import Tasks
 from gateway.config import ConfigError, Settings
 from gateway.config.settings import ListenerTls
+from gateway.protocol.headers import MAX_HEADER_SIZE
 
 _KEEP_ALIVE = 620.0
 """Above the idle time of common load balancers (60 to 600 s), so that it is they who close a connection."""
-_MAX_HEADER = 64 * 1024
 _LAST_WRITES = 1.0
 _BACKLOG = 2048
 
@@ -34,7 +34,7 @@ class Listener:
             auto_decompress=False,
             access_log=None,
             keepalive_timeout=_KEEP_ALIVE,
-            max_field_size=_MAX_HEADER,
+            max_field_size=MAX_HEADER_SIZE,
         )
         self._socket: asyncio.Server | None = None
         self._late = Tasks()
@@ -121,11 +121,7 @@ def _explaining(setting: str, host: str, port: int) -> Iterator[None]:
 
 
 def tls_context(settings: ListenerTls | None) -> ssl.SSLContext | None:
-    if settings is None:
-        return None
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     try:
-        context.load_cert_chain(settings.cert, settings.key)
-    except OSError as error:
-        raise ConfigError(f"tls: cannot use these files: {error}") from None
-    return context
+        return settings.context() if settings else None
+    except ValueError as error:  # the files have changed since the settings were read
+        raise ConfigError(f"tls: {error}") from None

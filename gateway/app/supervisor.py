@@ -85,9 +85,8 @@ class Supervisor:
                 self._folder = self._folder or Path(
                     stack.enter_context(tempfile.TemporaryDirectory(prefix="eragate-"))
                 )
-                await (await open_state(settings, self._folder))[
-                    1
-                ].close()  # once, before workers race for it
+                _, store = await open_state(settings, self._folder)  # once, before workers race for it
+                await store.close()
             # They stay open here, so that connections wait for a worker that is being replaced.
             self._sockets = [stack.enter_context(each) for each in bind_for_workers(settings)]
             await stack.enter_async_context(self._admin)
@@ -95,20 +94,25 @@ class Supervisor:
             await admin.open("admin_port", settings.admin_host or settings.host, settings.admin_port)
             stack.push_async_callback(self._end_workers)
             url = url_of(self._sockets[0], settings.host, settings.tls)
-            starts = await asyncio.gather(*map(self._start, range(settings.workers)), return_exceptions=True)
+            self._obey_signals()
+            async with self._configuring:
+                starting = map(self._start, range(settings.workers))
+                starts = await asyncio.gather(*starting, return_exceptions=True)
             for number, start in enumerate(starts):
                 if isinstance(start, BaseException):
                     raise start
                 self._keepers.spawn(self._keep(number, start))
             self._cleanup = stack.pop_all()
         metrics.WORKERS.source = lambda: [((), len(self._ready))]
+        self.url, self.admin_url = f"{url}/mcp", admin.url
+        announce(settings, self.url, self.admin_url)
+        return self
+
+    def _obey_signals(self) -> None:
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGTERM, self.stop)
         loop.add_signal_handler(signal.SIGINT, self.stop)
         loop.add_signal_handler(signal.SIGHUP, lambda: self._chores.spawn(self._reload()))
-        self.url, self.admin_url = f"{url}/mcp", admin.url
-        announce(settings, self.url, self.admin_url)
-        return self
 
     async def __aexit__(self, *_: object) -> None:
         await self._cleanup.aclose()

@@ -48,8 +48,8 @@ class Upstreams:
                         self._renewed_tls[kept.backend.endpoint] = tls_context(backend.tls)
                 else:
                     planned[name] = Upstream(name, backend, self.memory, self._commons)
-            except OSError as error:
-                raise ConfigError(f"backends.{name}.tls: cannot use these files: {error}") from None
+            except ValueError as error:  # the files have changed since the settings were read
+                raise ConfigError(f"backends.{name}.tls: {error}") from None
         return planned
 
     def memory_for(self, limits: Limits) -> Memory:

@@ -1,7 +1,6 @@
-"""One configured server as a Handler: finds out its era, watches its health, and decides what is resent."""
+"""One configured server as a Handler: finds out its era, watches its health, and resends what is safe."""
 
 import asyncio
-import fnmatch
 import time
 
 from gateway.backends.health import Health
@@ -12,6 +11,7 @@ from gateway.backends.server import Server
 from gateway.backends.transports.endpoint import Endpoint
 from gateway.backends.transports.failures import NoConnection
 from gateway.concurrency import Backoff, Shared, Tasks
+from gateway.config.policy import fits
 from gateway.exchange import Call, Caller, Result
 from gateway.exchange.caller import GATEWAY_CALLER
 from gateway.protocol import errors, names
@@ -46,8 +46,7 @@ class Backend:
     async def call(self, call: Call) -> Result:
         patterns = self.server.settings.safe_to_repeat
         if patterns and call.method == names.CALL_TOOL:
-            name = call.name or ""
-            call.served.repeatable = any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
+            call.served.repeatable = fits(call.name or "", patterns)
         try:
             return await self._once_it_is_up(call)
         except (Interrupted, errors.TokenOutdated):

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import random
 from collections.abc import Callable, Mapping
 from types import TracebackType
 from typing import Any
@@ -17,8 +18,8 @@ from gateway.protocol.errors import BackendFailure, BadRequest, RpcError, Sessio
 
 _MAX_ERRANDS = 10_000
 _ERRAND_GRACE = 1.0
-_FIRST_NUMBER = 1_000_000
-"""Far from the ids of a server's own requests, so that a garbled or echoed one settles none of ours."""
+_FIRST_NUMBERS = range(1_000_000, 2**30)
+"""Far from a server's own ids and from other sessions', so that a stray response settles no request."""
 NO_HEADERS: Mapping[str, str] = {}
 
 
@@ -59,7 +60,7 @@ class Connection(Receiver):
         self.server = server
         self.caller = caller
         self.transport = Transport()
-        self.numbers = itertools.count(_FIRST_NUMBER)
+        self.numbers = itertools.count(random.choice(_FIRST_NUMBERS))
         self.jobs: dict[bytes, Job] = {}
         self.usable = True
         self.on_end: Callable[[], None] = lambda: None

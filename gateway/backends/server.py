@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from gateway.config import BackendSettings, Limits
 from gateway.protocol.errors import BackendFailure, Interrupted, RpcError, Unavailable
+from gateway.protocol.revisions import LATEST_MODERN
 
 if TYPE_CHECKING:
     from gateway.auth.outbound.credentials import Credentials
@@ -21,6 +22,8 @@ class Server:
     on_change: Callable[[str], None]
     """Told the method of each change notification."""
     credentials: "Credentials | None" = None
+    modern_version: str = LATEST_MODERN.name
+    """What it is sent as a modern server, until it names another that it supports."""
     may_have_changed: bool = False
     """A session or a process was lost, so the server may have been replaced by another version."""
     closed: bool = False

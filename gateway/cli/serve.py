@@ -17,6 +17,8 @@ from gateway.cli.errors import reporting_config_errors
 @click.argument("command", nargs=-1, metavar="[-- COMMAND [ARG...]]")
 def serve(config: Path | None, backend: str | None, command: tuple[str, ...], **options: Any) -> None:
     """Serve a URL, a stdio COMMAND, or the backends of a config file. Flags win over the file."""
+    if not backend and len(command) == 1 and "://" in command[0]:  # as `probe` and `stdio` take it
+        backend, command = command[0], ()
     if backend and command:
         raise click.UsageError("Give either --backend URL or -- COMMAND, not both.")
     if not (config or backend or command):

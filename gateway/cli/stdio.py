@@ -6,7 +6,7 @@ from gateway.cli.errors import reporting_config_errors
 @click.command()
 @click.argument("url")
 @click.option(
-    "--header", "headers", multiple=True, metavar="'NAME: VALUE'", help="Send this header. Repeatable."
+    "--header", "-H", "headers", multiple=True, metavar="'NAME: VALUE'", help="Send this header. Repeatable."
 )
 def stdio(url: str, headers: tuple[str, ...]) -> None:
     """Serve the server or gateway at URL on stdio, for a client that can only launch a command."""

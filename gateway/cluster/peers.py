@@ -18,6 +18,7 @@ from yarl import URL
 
 from gateway.cluster.sealing import Sealer
 from gateway.concurrency import Shared, Tasks
+from gateway.protocol.headers import MAX_HEADER_SIZE
 from gateway.telemetry import log
 
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
@@ -29,7 +30,6 @@ _TICKET = "eragate-ticket"
 _PROOF = "eragate-proof"
 _PATIENCE = 3.0
 _VERDICT_TTL = 5.0
-_MAX_HEADER = 64 * 1024
 _HOP_BY_HOP = {
     "connection",
     "keep-alive",
@@ -67,7 +67,7 @@ class Peers:
             handler_cancellation=True,
             access_log=None,
             auto_decompress=False,
-            max_field_size=_MAX_HEADER,
+            max_field_size=MAX_HEADER_SIZE,
             keepalive_timeout=60,
         )
         self._runner = web.ServerRunner(server, shutdown_timeout=1)
@@ -81,7 +81,7 @@ class Peers:
             timeout=aiohttp.ClientTimeout(total=None, connect=_PATIENCE),
             skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
             auto_decompress=False,
-            max_field_size=_MAX_HEADER,
+            max_field_size=MAX_HEADER_SIZE,
         )
 
     async def close(self) -> None:

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import ssl
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
@@ -19,6 +20,7 @@ from gateway.config.types import (
     OneOrMany,
     Section,
     Timeout,
+    reading_pem_files,
 )
 
 _OWN_HEADERS = {
@@ -45,6 +47,10 @@ def _words(command: Any) -> Any:
     words = shlex.split(command) if isinstance(command, str) else command
     if isinstance(words, list) and not any(words[:1]):
         raise ValueError("expected a program and its arguments")
+    if isinstance(words, list) and re.match(r"https?://|[\w.-]+:\d+(/|$)", str(words[0])):
+        raise ValueError(
+            "this is an address, not a program; a server's 'url' starts with http:// or https://"
+        )
     return words
 
 
@@ -60,10 +66,18 @@ class BackendTls(Section):
     key: ExistingPath | None = None
 
     @model_validator(mode="after")
-    def _key_needs_cert(self) -> Self:
+    def _is_usable(self) -> Self:
         if self.key and not self.cert:
             raise ValueError("'key' needs 'cert'")
+        self.context()
         return self
+
+    def context(self) -> ssl.SSLContext:
+        with reading_pem_files():
+            context = ssl.create_default_context(cafile=self.ca)
+            if self.cert:
+                context.load_cert_chain(self.cert, self.key)
+        return context
 
 
 def _part_of_a_name(text: str) -> str:
@@ -161,8 +175,9 @@ class BackendSettings(Filters):
     @model_validator(mode="after")
     def _one_source_for_each_header(self) -> Self:
         taken = {name.lower() for name in (*self.headers, *self.forward_headers)}
-        if self.oauth and ("authorization" in taken or URL(self.url or "").user):
-            raise ValueError("'oauth' sets Authorization, and so does 'headers' or the user in 'url'")
+        in_headers = "authorization" in map(str.lower, self.headers)
+        if bool(self.oauth) + in_headers + bool(URL(self.url or "").user) > 1:
+            raise ValueError("only one of 'oauth', 'headers' and a user in 'url' can set Authorization")
         if (self.identity_header or "").lower() in taken | _OWN_HEADERS | {"authorization", "host"}:
             raise ValueError("'identity_header' must be a header that nothing else sets or forwards")
         return self

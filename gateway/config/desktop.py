@@ -26,6 +26,9 @@ def translate(document: Document, known_settings: set[str]) -> None:
     backends = {}
     for title, server in servers.items():
         name = _slug(title)
+        if not name:
+            problem = f"the server '{title}' needs a title with an ASCII letter or digit"
+            raise DocumentError(document.line_of((section, title)), problem)
         if name in backends:
             raise DocumentError(document.line_of((section, title)), f"two servers would be named '{name}'")
         if not isinstance(server, dict):

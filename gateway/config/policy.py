@@ -2,7 +2,9 @@
 
 import contextlib
 import fnmatch
+import functools
 import re
+from collections.abc import Iterable
 from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, model_validator
@@ -11,6 +13,17 @@ from gateway.config.types import OneOrMany, Section, Timeout
 
 Texts = Annotated[list[str], OneOrMany]
 SomeTexts = Annotated[Texts, Field(min_length=1)]
+
+
+@functools.cache
+def compiled(patterns: tuple[str, ...], flags: int = 0) -> re.Pattern[str]:
+    """In every pattern of the settings, `*` stands for any text and nothing else is special."""
+    globs = (re.sub(r"[\[?]", r"[\g<0>]", pattern) for pattern in patterns)
+    return re.compile("|".join(map(fnmatch.translate, globs)) or "(?!)", flags)
+
+
+def fits(name: str, patterns: Iterable[str]) -> bool:
+    return bool(compiled(tuple(patterns)).match(name))
 
 
 class Patterns(Section):
@@ -57,7 +70,7 @@ class Rule(Filters):
         return self
 
     def covers(self, backend: str) -> bool:
-        return any(fnmatch.fnmatchcase(backend, pattern) for pattern in self.backends)
+        return fits(backend, self.backends)
 
 
 class Rate(NamedTuple):

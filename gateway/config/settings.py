@@ -1,8 +1,9 @@
 """The settings of the gateway as a whole. docs/configuration.md explains each."""
 
-import fnmatch
 import math
 import re
+import ssl
+from pathlib import Path
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, ValidationInfo, field_validator, model_validator
@@ -10,7 +11,7 @@ from yarl import URL
 
 from gateway.config.auth import AuthSettings
 from gateway.config.backend import BackendSettings
-from gateway.config.policy import RateSetting, Rule
+from gateway.config.policy import RateSetting, Rule, fits
 from gateway.config.retirement import Retirement, Retirements
 from gateway.config.types import (
     Address,
@@ -27,6 +28,7 @@ from gateway.config.types import (
     Size,
     Timeout,
     is_loopback,
+    reading_pem_files,
 )
 from gateway.protocol.revisions import LEGACY
 
@@ -84,6 +86,17 @@ class ListenerTls(Section):
     cert: ExistingPath
     key: ExistingPath | None = None
 
+    @model_validator(mode="after")
+    def _is_usable(self) -> Self:
+        self.context()
+        return self
+
+    def context(self) -> ssl.SSLContext:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        with reading_pem_files():
+            context.load_cert_chain(self.cert, self.key)
+        return context
+
 
 class PeerSettings(Section):
     host: Address | None = None
@@ -101,6 +114,12 @@ def _backend_name(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,39}", name):
         raise ValueError("a backend's name has up to 40 letters, digits, '_' and '-'")
     return name
+
+
+def _host_name(host: str) -> str:
+    if not re.fullmatch(r"([\w.-]+|\[[0-9A-Fa-f:.]+\])(:\d{1,5})?", host):
+        raise ValueError("expected a name such as mcp.example.com, with no scheme or '*'; IPv6 goes in [ ]")
+    return host
 
 
 def prefixes(backends: dict[str, BackendSettings]) -> dict[str, str]:
@@ -133,7 +152,7 @@ class Settings(Section):
     workers: Count = 1
     public_url: HttpUrl | None = None
     allowed_origins: Annotated[list[Origin], OneOrMany] = []
-    allowed_hosts: Annotated[list[str], OneOrMany] = []
+    allowed_hosts: Annotated[list[Annotated[str, AfterValidator(_host_name)]], OneOrMany] = []
     tls: ListenerTls | None = None
     store: str | None = Field(default=None, repr=False)
     state_dir: RelativePath | None = None
@@ -167,7 +186,7 @@ class Settings(Section):
     @classmethod
     def _rules_name_backends(cls, rules: list[Rule], info: ValidationInfo) -> list[Rule]:
         for pattern in (pattern for rule in rules for pattern in rule.backends):
-            if "backends" in info.data and not fnmatch.filter(info.data["backends"], pattern):
+            if "backends" in info.data and not any(fits(name, [pattern]) for name in info.data["backends"]):
                 raise ValueError(f"no backend is named '{pattern}'")
         return rules
 
@@ -200,13 +219,27 @@ class Settings(Section):
                 raise ValueError("policy: 'when' and 'unless' need 'auth:', which verifies the caller")
             if (callers.scope or callers.claims) and not self.auth.has_users:
                 raise ValueError("policy: 'scope' and 'claims' need 'auth.jwt' or 'auth.bridge'")
+            for pattern in () if self.auth.has_users else callers.name:
+                if not any(fits(name, [pattern]) for name in self.auth.api_keys):
+                    raise ValueError(f"policy: no API key is named '{pattern}'")
         return self
+
+    @field_validator("state_dir")
+    @classmethod
+    def _a_folder(cls, path: Path | None) -> Path | None:
+        if path and any(each.is_file() for each in (path, *path.parents)):
+            raise ValueError("expected a folder, not a file")
+        return path
 
     @field_validator("store")
     @classmethod
     def _redis_url(cls, url: str | None) -> str | None:
         if url and not url.startswith(("redis://", "rediss://")):
             raise ValueError("expected a URL that starts with redis:// or rediss://, also for Valkey")
+        try:
+            URL(url or "")
+        except ValueError:  # its message may quote the password
+            raise ValueError("expected a URL such as redis://:password@host:6379/0") from None
         return url or None
 
     @model_validator(mode="after")

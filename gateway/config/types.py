@@ -1,8 +1,9 @@
 """The kinds of value that settings have. A file gives only text; these types say what it means."""
 
+import contextlib
 import ipaddress
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -81,7 +82,18 @@ def _as_list(value: Any) -> Any:
 
 
 def _beside_the_file(value: Path, info: ValidationInfo) -> Path:
-    return Path((info.context or {}).get("folder", ".")) / value.expanduser()
+    try:
+        return Path((info.context or {}).get("folder", ".")) / value.expanduser()
+    except RuntimeError:
+        raise ValueError(f"{value.parts[0]} is no user's home; write ~/ for your own") from None
+
+
+@contextlib.contextmanager
+def reading_pem_files() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ValueError(f"cannot use these files, which must be PEM: {error}") from None
 
 
 def _existing(value: Path) -> Path:

@@ -7,7 +7,7 @@ from gateway.frontends.dispatch import Dispatcher, refuse
 from gateway.frontends.front import NotFound
 from gateway.frontends.quota import Running
 from gateway.frontends.visit import Visit
-from gateway.protocol import codec, names
+from gateway.protocol import names
 from gateway.protocol.jsonrpc import Message
 
 
@@ -22,19 +22,19 @@ class Pipe:
         self.stream: Running | None = None
         self._dispatcher = dispatcher
         self._tasks = Tasks()
-        self._requests: dict[asyncio.Task[None], codec.Raw] = {}
+        self._requests: dict[asyncio.Task[None], Message] = {}
 
     def receive(self, visit: Visit, parsed: Message | list[Message]) -> None:
         task = self._tasks.spawn(self._reply(visit, parsed))
         if isinstance(parsed, list):
             return
         if parsed.method and parsed.id:
-            self._requests[task] = parsed.id
+            self._requests[task] = parsed
             task.add_done_callback(self._requests.pop)
         elif parsed.method == names.CANCELLED:
             # This stands for the disconnect by which a stateless client cancels over HTTP.
-            for running, id in self._requests.items():
-                if id == (parsed.params or {}).get("requestId"):
+            for running, request in self._requests.items():
+                if request.id == (parsed.params or {}).get("requestId"):
                     running.cancel()
 
     async def _reply(self, visit: Visit, parsed: Message | list[Message]) -> None:
@@ -46,6 +46,12 @@ class Pipe:
         if body:
             await visit.outlet.drained()
             visit.outlet.send(body)
+
+    async def answered(self, patience: float) -> None:
+        """Waits for the responses to all requests but subscriptions."""
+        await asyncio.sleep(0)  # so that each has begun
+        if calls := [task for task, request in self._requests.items() if request.method != names.LISTEN]:
+            await asyncio.wait(calls, timeout=patience)
 
     async def close(self, grace: float = 0) -> None:
         sessions = self._dispatcher.legacy.sessions

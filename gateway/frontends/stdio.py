@@ -9,13 +9,15 @@ from collections.abc import Callable
 
 from gateway.exchange import ANONYMOUS
 from gateway.frontends.dispatch import Dispatcher, refuse
+from gateway.frontends.front import Stopping
 from gateway.frontends.pipe import Pipe
 from gateway.frontends.visit import Outlet, Visit
 from gateway.protocol import codec, sse
 from gateway.protocol.errors import LimitReached, RpcError
 
-_LAST_REPLIES = 2.0
-"""Seconds for the requests under way when the input ends, as with `echo ... | eragate stdio URL`."""
+_LAST_CALLS = 5.0
+"""Seconds for the calls under way when the input ends, as with `echo ... | eragate stdio URL`."""
+_LAST_WRITES = 1.0
 
 
 class _Stdout(Outlet):
@@ -57,12 +59,16 @@ async def serve(dispatcher: Dispatcher) -> None:
                 except RpcError as error:
                     outlet.send(refuse(error, visit.transport).body)
             if not chunk:
+                await pipe.answered(_LAST_CALLS)
                 return
     except sse.TooLarge:
         too_large = LimitReached("A message is too large (limits.max_request_size)", status=413)
         outlet.send(refuse(too_large, visit.transport).body)
     finally:
-        await pipe.close(_LAST_REPLIES)
+        ended = Stopping("The gateway's input ended before the call did; its outcome is unknown")
+        front.calls.abort_all(ended)
+        front.streams.abort_all(ended)
+        await pipe.close(_LAST_WRITES)
         await outlet.drained()
 
 

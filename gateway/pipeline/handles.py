@@ -2,11 +2,12 @@
 
 import secrets
 import time
-from collections import Counter
+from collections import defaultdict
 from typing import Any
 
 from gateway.cluster import Node
 from gateway.config import BackendSettings
+from gateway.config.settings import caller_share
 from gateway.exchange import Call, Conversation, Handler, Result
 from gateway.pipeline.stay import Stay
 from gateway.pipeline.subjects import Subject, Unknown
@@ -25,16 +26,16 @@ class Workspaces:
     def __init__(self, node: Node) -> None:
         self._node = node
         self._open: dict[bytes, Stay] = {}
-        self.counts: Counter[str] = Counter()
+        self.callers: defaultdict[str, dict[Stay, str]] = defaultdict(dict)
+        """For each backend, whose each of its workspaces is."""
 
     def open(self, backend: str, caller: str, idle_time: float) -> tuple[str, Stay]:
         id = secrets.token_bytes(_ID_SIZE)
         workspace = self._open[id] = Stay(Conversation(pinned=True), time.monotonic() + idle_time)
-        self.counts[backend] += 1
+        self.callers[backend][workspace] = caller
 
         def forget() -> None:
-            del self._open[id]
-            self.counts[backend] -= 1
+            del self._open[id], self.callers[backend][workspace]
 
         workspace.conversation.on_end(self, forget)
         handle = self._node.sealer.seal(_purpose(backend, caller), _FORMAT + id + self._node.address.encode())
@@ -65,6 +66,7 @@ class Handles:
     ) -> None:
         self._backend = backend
         self._limit = settings.session_limit
+        self._per_caller = settings.max_sessions_per_caller
         self._idle = settings.handles.idle
         self._noun = noun = settings.handles.name
         self._opener, self._closer, self._argument = f"open_{noun}", f"close_{noun}", f"{noun}_handle"
@@ -72,8 +74,10 @@ class Handles:
         self._next = inner
 
     async def call(self, call: Call) -> Result:
-        if call.method == names.LIST_TOOLS:
-            listed = await self._next.call(call)
+        if call.method in names.LISTS or call.method == names.DISCOVER:
+            listed = await self._describe(call)
+            if call.method != names.LIST_TOOLS:
+                return listed
             in_conversation = call.caller.conversation is not None
             return listed.derived((self, in_conversation), lambda: self._list(listed, in_conversation))
         # A client that is in a conversation has a session of its own already.
@@ -101,19 +105,30 @@ class Handles:
                 raise
             return _tool_error(f"{failure.message}. The {self._noun} is lost, with its state. {self._advice}")
 
+    async def _describe(self, call: Call) -> Result:
+        """Where workspaces leave no session to spare, a caller's own stands in: routing needs the lists."""
+        caller, callers = call.caller.identity.key, self._workspaces.callers[self._backend]
+        own = [workspace for workspace, owner in callers.items() if owner == caller]
+        is_full = len(callers) >= self._limit or len(own) >= caller_share(
+            self._limit, self._per_caller, caller
+        )
+        if own and is_full and not call.caller.conversation:
+            return await own[-1].run(self._next, call, idle_time=0)
+        return await self._next.call(call)
+
     @property
     def _advice(self) -> str:
         return f"Call the {self._opener} tool, and pass the new handle as '{self._argument}'."
 
     async def _insist_on_known_tool(self, call: Call) -> None:
-        listed = await self._next.call(Call(names.LIST_TOOLS, {}, call.caller))
+        listed = await self._describe(Call(names.LIST_TOOLS, {}, call.caller))
         tools = codec.items(listed.fields["tools"]) or ()
         known = {codec.text((codec.fields(tool) or {}).get("name")) for tool in tools}
         if call.name not in known | {self._closer}:
             raise Unknown(Subject("tools", call.name or ""))
 
     async def _open(self, call: Call) -> Result:
-        if self._workspaces.counts[self._backend] >= self._limit:
+        if len(self._workspaces.callers[self._backend]) >= self._limit:
             return self._none_left(f"backends.{self._backend}.max_sessions is {self._limit}")
         handle, workspace = self._workspaces.open(self._backend, call.caller.identity.key, self._idle)
         try:

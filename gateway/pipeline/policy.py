@@ -1,10 +1,9 @@
 """Hides from lists, and refuses on call, what a backend's rules deny a caller."""
 
-import fnmatch
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gateway.config.policy import Callers, Filters, Rule
+from gateway.config.policy import Callers, Filters, Rule, fits
 from gateway.exchange import Call, Event, Handler, Identity, Notification, Result, Sink
 from gateway.pipeline.sieve import Sieve
 from gateway.pipeline.subjects import Forbidden, Subject, subject_of
@@ -28,7 +27,7 @@ def _claim(identity: Identity, name: str) -> set[str]:
 
 def _includes(callers: Callers, identity: Identity) -> bool:
     return (
-        (not callers.name or any(fnmatch.fnmatchcase(identity.name, pattern) for pattern in callers.name))
+        (not callers.name or fits(identity.name, callers.name))
         and (not callers.scope or not identity.scopes.isdisjoint(callers.scope))
         and all(not _claim(identity, claim).isdisjoint(values) for claim, values in callers.claims.items())
     )

@@ -1,12 +1,10 @@
 """Allow and deny patterns, applied to all that a server may take a name or a URI to mean."""
 
-import fnmatch
 import posixpath
 import re
-from collections.abc import Iterable
 from urllib.parse import unquote
 
-from gateway.config.policy import Patterns
+from gateway.config.policy import Patterns, compiled
 
 _START = re.compile(r"(?:[^:/]*:)?(?://[^/]*)?")
 _QUERY = re.compile(r"[?#].*", re.DOTALL)
@@ -17,10 +15,10 @@ class Sieve:
         self._of_uris = of_uris
         allow, deny = patterns.allow, patterns.deny
         if of_uris:
-            self._allow_bare = _compile(unquote(_QUERY.sub("", pattern)) for pattern in allow)
+            self._allow_bare = compiled(tuple(unquote(_QUERY.sub("", pattern)) for pattern in allow))
             allow, deny = [*allow, *map(unquote, allow)], [*deny, *map(unquote, deny)]
-        self._allow = _compile(allow)
-        self._deny = _compile(deny, re.IGNORECASE)  # some servers ignore case
+        self._allow = compiled(tuple(allow))
+        self._deny = compiled(tuple(deny), re.IGNORECASE)  # some servers ignore case
 
     def passes(self, name: str) -> bool:
         readings = {name, name.strip()}
@@ -35,12 +33,6 @@ class Sieve:
                 return False
             readings |= {uri, _resolved(uri)}
         return all(self._allow.match(reading) and not self._deny.match(reading) for reading in readings)
-
-
-def _compile(patterns: Iterable[str], flags: int = 0) -> re.Pattern[str]:
-    """Only `*` is special, since `?` and `[` are common in URIs."""
-    globs = (re.sub(r"[?[]", r"[\g<0>]", pattern) for pattern in patterns)
-    return re.compile("|".join(map(fnmatch.translate, globs)) or "(?!)", flags)
 
 
 def _resolved(uri: str) -> str:

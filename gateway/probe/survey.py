@@ -24,7 +24,6 @@ from gateway.protocol.errors import (
 )
 
 _NO_SUCH_REVISION = "1999-01-01"
-_MODERN = revisions.LATEST_MODERN.name
 
 
 async def probe(settings: BackendSettings) -> Findings:
@@ -129,16 +128,20 @@ class _Survey:
             if not found.era:
                 self._judge(visit)
             supported = codec.load(visit.greeting.get("supportedVersions", codec.NULL))
-            if isinstance(supported, list) and _MODERN in supported:
-                found.revisions.insert(0, Offer(_MODERN, True))
+            verdict = reason(self.server, visit.error) if visit.error else "answered without listing it"
+            offers = [
+                Offer(name, True)
+                if isinstance(supported, list) and name in supported
+                else Offer(name, False, verdict)
+                for name in revisions.MODERN
+            ]
+            found.revisions[:0] = offers
+            if any(offer.agreed for offer in offers):
                 found.era, found.sessions = ("both", found.sessions) if found.era else ("modern", "none")
                 self._uses_sse = False
                 meta = codec.fields(visit.greeting.get("_meta")) or {}
                 await self._describe(visit, meta.get(names.SERVER_INFO))
-                return
-            verdict = reason(self.server, visit.error) if visit.error else "answered without listing it"
-            found.revisions.insert(0, Offer(_MODERN, False, verdict))
-            if found.era and isinstance(visit.error, TimedOut | Interrupted):
+            elif found.era and isinstance(visit.error, TimedOut | Interrupted):
                 found.quirks["discover_upsets_it"] = f"Sent `{names.DISCOVER}`, it {verdict}."
         discover = self.endpoint and self.endpoint.last("POST", names.DISCOVER)
         if discover and headers.SESSION in discover.headers:

@@ -109,6 +109,13 @@ def without(members: Fields, *keys: str) -> Fields:
     return {key: member for key, member in members.items() if key not in keys}
 
 
+def well_formed(data: bytes) -> bytes:
+    """With "?" for each half of a surrogate pair, so that a typed decoder can read it."""
+    if b"\\ud" not in data.lower():
+        return data
+    return json.dumps(load(data), ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
+
+
 def digest(value: Any) -> str:
     """Names a JSON value whatever the order of its keys."""
     canonical = json.dumps(value, sort_keys=True, default=load)

@@ -16,6 +16,7 @@ SESSION = "Mcp-Session-Id"
 METHOD = "Mcp-Method"
 NAME = "Mcp-Name"
 PARAM_PREFIX = "mcp-param-"
+MAX_HEADER_SIZE = 64 * 1024
 
 Mirrors = dict[str, tuple[str, ...]]
 """For each `Mcp-Param-*` header of a tool, in lower case: the path to its argument."""

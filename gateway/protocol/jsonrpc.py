@@ -14,7 +14,6 @@ Pieces = Sequence[bytes | Raw]
 """A message to be written piece by piece."""
 
 _ABSENT = Raw(b"")
-_GAP = Raw(b"\0")  # which JSON never holds
 _LARGE = 256 * 1024
 
 
@@ -122,17 +121,13 @@ def response(id: Raw, result: dict[str, Any] | Raw) -> bytes:
 
 def response_in_pieces(id: Raw, result: dict[str, Any] | Raw) -> Pieces:
     """As `response`, but the first large member of the result is not copied."""
+    # Each envelope is encoded with a 0 in the last place, and cut off before it.
     if isinstance(result, Raw):
-        return _around(result, response(id, _GAP))
+        return response(id, Raw(b"0"))[:-2], result, b"}"
     for key, member in result.items():
         if type(member) is Raw and len(member) > _LARGE:
-            return _around(member, response(id, {**result, key: _GAP}))
+            return response(id, {**codec.without(result, key), key: 0})[:-3], member, b"}}"
     return (response(id, result),)
-
-
-def _around(piece: Raw, with_gap: bytes) -> Pieces:
-    before, after = with_gap.split(bytes(_GAP))
-    return before, piece, after
 
 
 def error_response(id: Raw | None, error: RpcError) -> bytes:

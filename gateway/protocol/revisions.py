@@ -12,7 +12,6 @@ class Revision:
     resource_links: bool = False
     structured_objects: bool = False
     structured_values: bool = False
-    elicitation: bool = False
     choice_lists: bool = False
     url_elicitation: bool = False
     url_required_error: bool = False
@@ -28,7 +27,6 @@ _2025_06_18 = replace(
     batches=False,
     resource_links=True,
     structured_objects=True,
-    elicitation=True,
 )
 _2025_11_25 = replace(
     _2025_06_18,

@@ -3,6 +3,7 @@
 from gateway.protocol import codec
 
 KEEP_ALIVE = b": keep-alive\n\n"
+_SMALL = 1024
 _LF, _CR = b"\n\r"  # as numbers, which `in` finds at a third of the cost
 
 
@@ -12,6 +13,14 @@ class TooLarge(Exception):
 
 def frame(message: bytes) -> bytes:
     return b"".join((b"event: message\ndata: ", codec.one_line(message), b"\n\n"))
+
+
+def gather(pieces: list[bytes], piece: bytes) -> None:
+    """Appends a piece. Small ones are merged, as each would take many times its size."""
+    if pieces and len(pieces[-1]) + len(piece) <= _SMALL:
+        pieces[-1] += piece
+    else:
+        pieces.append(piece)
 
 
 class Lines:
@@ -37,7 +46,7 @@ class Lines:
         if lines and self._partial:
             lines[0], self._partial, self._size = b"".join([*self._partial, lines[0]]), [], 0
         if tail:
-            self._partial.append(tail)
+            gather(self._partial, tail)
             self._size += len(tail)
         if may_be_too_large and max([self._size, *map(len, lines)]) > self._limit:
             raise TooLarge

@@ -32,19 +32,19 @@ class Reading(_Family):
         return [family]
 
 
-class Count:
+class Number:
     __slots__ = ("value",)
 
     def __init__(self) -> None:
         self.value = 0
 
 
-class Counts(_Family):
+class PlainCounter(_Family):
     """A counter for what every request counts. Without the library's locks and checks, it costs a tenth."""
 
     def __init__(self, name: str, meaning: str, *labels: str) -> None:
         super().__init__(name, meaning, *labels)
-        self.series: defaultdict[tuple[str, ...], Count] = defaultdict(Count)
+        self.series: defaultdict[tuple[str, ...], Number] = defaultdict(Number)
 
     def collect(self) -> Iterable[Metric]:
         family = CounterMetricFamily(self._name, self._meaning, labels=self._labels)
@@ -65,7 +65,7 @@ class Timing:
         self.total += seconds
 
 
-class Timings(_Family):
+class PlainHistogram(_Family):
     """Likewise, a histogram."""
 
     def __init__(self, name: str, meaning: str, *labels: str) -> None:

@@ -8,7 +8,7 @@ from prometheus_client import Counter, Gauge
 
 from gateway.protocol.revisions import REVISIONS
 from gateway.telemetry.collectors import REGISTRY as REGISTRY
-from gateway.telemetry.collectors import Counts, Reading, Timings
+from gateway.telemetry.collectors import PlainCounter, PlainHistogram, Reading
 
 prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
 prometheus_client.ProcessCollector(registry=REGISTRY)
@@ -18,7 +18,7 @@ def _counter(name: str, meaning: str, *labels: str) -> Counter:
     return Counter(f"eragate_{name}", meaning, labels, registry=REGISTRY)
 
 
-REQUESTS = Counts(
+REQUESTS = PlainCounter(
     "requests_total",
     "Requests from clients.",
     "client_version",
@@ -27,11 +27,15 @@ REQUESTS = Counts(
     "method",
     "outcome",
 )
-DURATION = Timings("request_duration_seconds", "Time from a request to its response.", "backend", "method")
-CLIENT_REQUESTS = Counts("client_requests_total", "Requests by client name.", "client", "client_version")
+DURATION = PlainHistogram(
+    "request_duration_seconds", "Time from a request to its response.", "backend", "method"
+)
+CLIENT_REQUESTS = PlainCounter(
+    "client_requests_total", "Requests by client name.", "client", "client_version"
+)
 NEGOTIATIONS = _counter("negotiations_total", "Version negotiations.", "side", "asked", "agreed")
 ROUNDS = _counter("mrtr_rounds_total", "Steps of calls that ask a stateless client.", "backend", "event")
-CACHE = Counts("cache_requests_total", "Cache lookups.", "backend", "result")
+CACHE = PlainCounter("cache_requests_total", "Cache lookups.", "backend", "result")
 SESSIONS_OPENED = _counter("backend_sessions_opened_total", "Backend sessions opened.", "backend")
 SESSIONS_CLOSED = _counter("backend_sessions_closed_total", "Backend sessions closed.", "backend", "reason")
 MERGE_ABSENCES = _counter("merge_absences_total", "Merged answers that lack a backend.", "backend", "reason")

@@ -3,7 +3,7 @@
 from gateway.exchange import Caller
 from gateway.protocol.deprecations import LOGGING, USED_BY, Feature
 from gateway.telemetry import metrics
-from gateway.telemetry.collectors import Count
+from gateway.telemetry.collectors import Number
 
 OTHERS = "(others)"
 """Stands for the clients that there was no room to name."""
@@ -13,9 +13,9 @@ Key = tuple[str, str, str, str, str, str, str]
 """Client, release, revision, transport, backend, the backend's revision, and an outcome or a feature."""
 
 
-class Tally(dict[Key, Count]):
-    def __missing__(self, key: Key) -> Count:
-        return self.setdefault(key if len(self) < _MAX_KEYS else (OTHERS, "", *key[2:]), Count())
+class Tally(dict[Key, Number]):
+    def __missing__(self, key: Key) -> Number:
+        return self.setdefault(key if len(self) < _MAX_KEYS else (OTHERS, "", *key[2:]), Number())
 
 
 TALLY = Tally()

@@ -1,10 +1,13 @@
 """Finding out what a backend speaks, and noticing when that changes."""
 
+import shutil
 import socket
 
 import pytest
+from aiohttp import web
 
 from tests.support import LEGACY, MODERN, eventually, text_of
+from tests.support.wire import ROOT
 
 BACKENDS = {
     "auto": {},
@@ -79,3 +82,25 @@ async def test_a_backend_that_was_down_at_first_is_detected_when_it_comes_up(lab
         return "result" in (await client.send("tools/list")).message
 
     await eventually(served)
+
+
+@pytest.mark.parametrize("era", ["auto", "modern"])
+async def test_a_future_revision_takes_one_entry_in_the_table(lab, tmp_path, era):
+    """A gateway that has it steps down for today's servers, and serves its clients from them."""
+    table = shutil.copytree(ROOT / "gateway", tmp_path / "gateway") / "protocol/revisions.py"
+    table.write_text(
+        table.read_text().replace("in (_2026", 'in (replace(_2026_07_28, name="2099-01-01"), _2026')
+    )
+    server = await lab.server(MODERN)
+
+    async def refuse_the_future(http, body):
+        if (asked := http.headers["MCP-Protocol-Version"]) != MODERN:
+            error = {"code": -32022, "message": "No", "data": {"supported": [MODERN], "requested": asked}}
+            return web.json_response({"jsonrpc": "2.0", "id": body["id"], "error": error}, status=400)
+        return None
+
+    server.intercept = refuse_the_future
+    env = {"PYTHONPATH": str(tmp_path), "PYTHONSAFEPATH": "1"}
+    client = await lab.client((await lab.gateway({"main": server.backend(era=era)}, env=env)).url)
+    assert (await client.discover())["supportedVersions"] == ["2099-01-01", MODERN]
+    assert await client.call("echo") and server.ledger.runs == ["echo"]

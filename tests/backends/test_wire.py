@@ -111,3 +111,36 @@ async def test_a_login_in_the_url_is_sent_in_place_of_the_client_s(lab, transpor
     client = await lab.client(gateway.url, headers={"Authorization": "Bearer the-client-s"})
     assert text_of(await client.call("echo", text="in")) == "in"
     assert server.ledger.requests("tools/call")[0].headers.getall("Authorization") == ["Basic YW5uOnBAc3M="]
+
+
+async def test_what_a_server_says_on_an_idle_connection_answers_no_request(raw):
+    post = await raw(OK)
+    assert await body_of(await post()) == b"ok"
+    post.connections[0].write(OK.replace(b"ok", b"no"))
+    await post.connections[0].drain()
+    await asyncio.sleep(0.01)  # a turn of the loop, in which the client reads it
+    assert [await body_of(await post()) for _ in range(2)] == [b"ok", b"ok"]
+
+
+async def test_a_broken_chunk_wakes_the_reader(raw):
+    post = await raw(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n2\r\nok\r\n")
+    response = await post()
+    assert await response.read() == b"ok"
+    post.connections[0].write(b"no length\r\n")
+    with pytest.raises(aiohttp.ClientError):
+        await response.read()
+
+
+async def test_a_refused_large_request_costs_the_connection(raw):
+    """It may be stuck beneath TLS, where nothing shows it."""
+    post = await raw(b"HTTP/1.1 413 Too Large\r\nContent-Length: 0\r\n\r\n")
+    post.stops_reading = True
+    assert [(await post(b"x" * 70_000)).status for _ in range(2)] == [413, 413]
+
+
+async def test_two_sessions_use_different_ids(lab):
+    server = await lab.server()
+    gateway = await lab.gateway(server)
+    for caller in ("ann", "bob"):
+        await (await lab.client(gateway.url, headers={"Authorization": caller})).call("echo")
+    assert len({request.id for request in server.ledger.requests("tools/call")}) == 2

@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 
+import aiohttp
 import psutil
 import pytest
 
@@ -111,3 +112,13 @@ async def test_workers_do_not_outlive_their_supervisor(lab):
     await eventually(lambda: all(map(has_ended, pids(gateway).values())))
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection(("127.0.0.1", int(gateway.origin.rpartition(":")[2])))
+
+
+async def test_a_session_whose_client_has_half_an_emoji_in_its_name_is_served_by_every_worker(lab):
+    gateway = await lab.gateway(await lab.server(validate=False), workers=2)
+    first = await lab.client(gateway.url, "2025-11-25", name="\ud83d")
+    for _ in range(10):
+        async with aiohttp.request(
+            "POST", gateway.url, json=first.message("ping"), headers={"Mcp-Session-Id": first.session_id}
+        ) as response:
+            assert (await response.json())["result"] == {}

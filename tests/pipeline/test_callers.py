@@ -88,3 +88,11 @@ async def test_no_new_token_header_or_route_resets_a_rate(lab, guarded):
         headers = bearer(provider.token("busy")) | {"X-Tenant": str(number)}
         statuses.append((await clients[number % 2].send("tools/list", headers=headers)).status)
     assert statuses == [200] * RATE + [429] * 2
+
+
+async def test_only_a_star_is_special_in_a_caller_s_name(lab):
+    keys = {"renovate[bot]": "a" * 32, "renovateb": "b" * 32}
+    policy = [{"when": {"name": "renovate[bot]"}, "tools": {"deny": "echo"}}]
+    gateway = await lab.gateway(await lab.server(), auth={"api_keys": keys}, policy=policy)
+    clients = [await lab.client(gateway.url, headers=bearer(key)) for key in keys.values()]
+    assert ["echo" in await client.tool_names() for client in clients] == [False, True]

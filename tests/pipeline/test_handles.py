@@ -152,3 +152,15 @@ async def test_handles_and_links_work_on_any_replica(lab):
     await replicas[0].kill()
     assert tells_how_to_recover(await there.call("web_session", workspace_handle=handle))
     await session_of(there, await open_workspace(there, "web_"), "web_")
+
+
+async def test_handles_can_be_used_and_closed_when_they_hold_every_session(lab):
+    scarce = {**HANDLES, "max_sessions": 2, "queue_timeout": "0.1s"}
+    fleet = await lab.fleet({"web": {"settings": scarce}, "other": {}})
+    client = await lab.client(fleet.gateway.url)
+    handles = [await open_workspace(client, "web_") for _ in range(2)]
+    assert await fleet.gateway.reload()  # which forgets the routing tables
+    other = await lab.client(fleet.gateway.url, capabilities={})
+    assert len({await session_of(other, handle, "web_") for handle in handles}) == 2
+    assert "web_echo" in await other.tool_names()
+    assert "closed" in text_of(await other.call("web_close_workspace", workspace_handle=handles[0]))

@@ -7,6 +7,7 @@ import uuid
 
 import pytest
 
+from tests.resilience.faults import answer, result
 from tests.support import MODERN, REVISIONS, TASKS, RpcError, catalog, eventually, text_of, text_result
 
 BACKENDS = {
@@ -349,3 +350,31 @@ async def test_a_reload_that_changes_a_list_tells_those_who_listen_to_it(lab):
     backends["a"]["resources"] = {"deny": "test://note"}
     assert await gateway.reload({"backends": backends})
     assert "result" in (await watching).message
+
+
+async def test_one_server_s_invalid_items_do_not_spoil_the_merge(lab):
+    fleet = await lab.fleet({"sloppy": {"validate": False}, "sound": {}})
+    sloppy = fleet["sloppy"]
+    tools = [
+        {"name": "bare", "description": None},
+        {"name": "untyped", "inputSchema": {"properties": {}}},
+        {"name": "hopeless", "inputSchema": {"type": "string"}},
+    ]
+    greeting = {
+        "protocolVersion": "2025-11-25",
+        "capabilities": {"tools": True, "resources": {}, "logging": False},
+    }
+    answer(sloppy, "initialize", 200, lambda id: result(id, greeting))
+    answer(sloppy, "notifications/initialized", 202)
+    answer(sloppy, "tools/list", 200, lambda id: result(id, {"tools": tools}))
+    answer(sloppy, "resources/list", 200, lambda id: result(id, {"resources": [{"uri": "test://nameless"}]}))
+    answer(sloppy, "ping", 200, lambda id: result(id, {}))
+    for revision in BOTH_ERAS:
+        client = await lab.client(fleet.gateway.url, revision)  # which checks all against the schemas
+        assert isinstance((await client.discover())["capabilities"]["tools"], dict)
+        listed = {tool["name"]: tool for tool in (await client.request("tools/list"))["tools"]}
+        assert listed["sloppy_bare"] == {"name": "sloppy_bare", "inputSchema": {"type": "object"}}
+        assert listed["sloppy_untyped"]["inputSchema"] == {"type": "object", "properties": {}}
+        assert "sloppy_hopeless" not in listed and "sound_echo" in listed
+        assert (await client.request("resources/list"))["resources"][0]["name"] == "test://nameless"
+    await fleet.gateway.wait_log("merge_item_dropped", backend="sloppy", name="hopeless")

@@ -364,3 +364,10 @@ async def test_paging_loses_no_page_and_always_ends(lab, through, paging):
         assert expected in reply.error.message
     else:
         assert (len(reply.result["tools"]), "nextCursor" in reply.result) == (expected, False)
+
+
+async def test_a_large_reply_is_not_lost_to_an_odd_key(lab, through):
+    server, large = await lab.server(), {"content": [{"type": "text", "text": "x" * 300_000}], "\ud83d": 1}
+    answer(server, "tools/call", 200, lambda id: result(id, large))
+    for client in (await through(server), await through.again(LEGACY[2])):
+        assert (await client.call("echo")).items() >= large.items()

@@ -230,7 +230,7 @@ class StdioServer(Server):
     async def _process(self, reader, writer):
         async def write():
             with contextlib.closing(writer):
-                while (message := await session.stream.get()) is not None:
+                while (message := await session.stream.get()) is not None and not writer.is_closing():
                     writer.write(message if isinstance(message, bytes) else encode(message) + b"\n")
 
         session = self.open_session(asyncio.Queue())

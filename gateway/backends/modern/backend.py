@@ -5,7 +5,7 @@ import time
 
 from gateway.backends.connection import Job
 from gateway.backends.modern import tasks
-from gateway.backends.modern.channel import VERSION, Channel
+from gateway.backends.modern.channel import Channel, common_version
 from gateway.backends.paging import whole_list
 from gateway.backends.polling import milliseconds
 from gateway.backends.server import Server
@@ -33,7 +33,6 @@ _MEANINGLESS_HERE = (names.SET_LEVEL, names.ROOTS_CHANGED, names.PROGRESS, names
 
 class ModernBackend:
     era = "modern"
-    version = VERSION
 
     def __init__(self, server: Server, endpoint: Endpoint | None) -> None:
         self._server = server
@@ -42,6 +41,10 @@ class ModernBackend:
         self._opening: Shared[Channel] = Shared()
         self._starting: Shared[None] = Shared()
         self._background = Tasks()
+
+    @property
+    def version(self) -> str:
+        return self._server.modern_version
 
     async def _open(self) -> Channel:
         self._server.require_open()
@@ -83,7 +86,7 @@ class ModernBackend:
             self._background.spawn(channel.close())  # deletes any session that the probe has opened
 
     async def call(self, call: Call) -> Result:
-        call.served.backend_version = VERSION
+        call.served.backend_version = self._server.modern_version
         if call.method in _MEANINGLESS_HERE:
             return Result({})
         channel = await self._connected()
@@ -174,23 +177,17 @@ class ModernBackend:
 
 
 async def _answers_as_modern(channel: Channel, caller: Caller, patience: str) -> bool:
-    for _ in range(2):
-        try:
-            with Job(channel, Call(names.DISCOVER, {}, caller), patience) as job:
-                found = await channel.exchange(job, names.DISCOVER, {}, with_tasks=False)
-        except (Unreachable, Unavailable, Denied, LimitReached, CredentialsRefused):
-            raise
-        except RpcError as error:
-            if error.code == errors.UNSUPPORTED_VERSION and _lists_version(error.detail("supported")):
-                continue
-            return False
-        channel.proven = _lists_version(codec.load(found.get("supportedVersions", codec.NULL)))
-        return channel.proven
-    return False
-
-
-def _lists_version(versions: object) -> bool:
-    return isinstance(versions, list) and VERSION in versions
+    try:
+        with Job(channel, Call(names.DISCOVER, {}, caller), patience) as job:
+            found = await channel.exchange(job, names.DISCOVER, {}, with_tasks=False)
+    except (Unreachable, Unavailable, Denied, LimitReached, CredentialsRefused):
+        raise
+    except RpcError:
+        return False
+    if agreed := common_version(codec.load(found.get("supportedVersions", codec.NULL))):
+        channel.server.modern_version = agreed
+    channel.proven = agreed is not None
+    return channel.proven
 
 
 def _wants_only_tasks(error: RpcError) -> bool:

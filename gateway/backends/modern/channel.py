@@ -10,10 +10,9 @@ from gateway.backends.transports.http import StreamableHttp
 from gateway.backends.transports.stdio import Stdio
 from gateway.exchange import Caller, Notification
 from gateway.protocol import codec, headers, jsonrpc, names, results, revisions
-from gateway.protocol.errors import BackendFailure, RpcError
+from gateway.protocol.errors import UNSUPPORTED_VERSION, BackendFailure, RpcError
 from gateway.telemetry import usage
 
-VERSION = revisions.LATEST_MODERN.name
 _LATE_LOG_WINDOW = 5.0
 
 
@@ -29,9 +28,18 @@ class Channel(Connection):
     async def exchange(
         self, job: Job, method: str, params: dict[str, Any], *, with_tasks: bool
     ) -> codec.Fields:
-        own = method == job.call.method
-        meta = {**(job.meta() if own else {}), **_introduction(job.call.caller, with_tasks)}
-        reply = await self.request(job, method, {**params, "_meta": meta}, self._headers(job, method))
+        meta = job.meta() if method == job.call.method else {}
+        for may_negotiate in (True, False):
+            version = self.server.modern_version
+            sent = {**params, "_meta": {**meta, **_introduction(job.call.caller, version, with_tasks)}}
+            try:
+                reply = await self.request(job, method, sent, self._headers(job, method))
+                break
+            except RpcError as error:
+                agreed = common_version(error.detail("supported"))
+                if error.code != UNSUPPORTED_VERSION or not agreed or not may_negotiate:
+                    raise
+                self.server.modern_version = agreed  # the request was refused, and so did not run
         if "inputRequests" in reply:
             for question in (codec.fields(reply["inputRequests"]) or {}).values():
                 asked = codec.text((codec.fields(question) or {}).get("method"))
@@ -49,7 +57,7 @@ class Channel(Connection):
         if not self._over_http:
             return {}
         call = job.call
-        mirrored = {headers.VERSION: VERSION, headers.METHOD: headers.encode_value(method)}
+        mirrored = {headers.VERSION: self.server.modern_version, headers.METHOD: headers.encode_value(method)}
         if (name := job.task_id or call.name) is not None:
             mirrored[headers.NAME] = headers.encode_value(name)
         if method == names.CALL_TOOL:
@@ -66,7 +74,7 @@ class Channel(Connection):
     def on_request(self, message: jsonrpc.Message, origin: Job | None) -> None:
         if origin:
             self.server.may_have_changed = True
-            self.fail(origin, BackendFailure(f"{self.server} sent a request, which {VERSION} does not allow"))
+            self.fail(origin, BackendFailure(f"{self.server} sent a request, which its revision forbids"))
 
     def on_notification(self, notification: Notification, origin: Job | None) -> None:
         method, params = notification.method, notification.params
@@ -105,7 +113,13 @@ class Channel(Connection):
         self.on_end()
 
 
-def _introduction(caller: Caller, with_tasks: bool) -> dict[str, Any]:
+def common_version(supported: object) -> str | None:
+    """The newest modern revision that a server lists."""
+    listed = supported if isinstance(supported, list) else []
+    return next((version for version in revisions.MODERN if version in listed), None)
+
+
+def _introduction(caller: Caller, version: str, with_tasks: bool) -> dict[str, Any]:
     client = caller.client
     capabilities: Any = client.capabilities_json
     if "tasks" in client.capabilities or (with_tasks and not client.polls_tasks):
@@ -113,7 +127,7 @@ def _introduction(caller: Caller, with_tasks: bool) -> dict[str, Any]:
         if with_tasks:
             capabilities["extensions"] = {**capabilities.get("extensions", {}), names.TASKS_EXTENSION: {}}
     meta = {
-        names.PROTOCOL_VERSION: VERSION,
+        names.PROTOCOL_VERSION: version,
         names.CLIENT_INFO: client.info,
         names.CLIENT_CAPABILITIES: capabilities,
     }

@@ -33,12 +33,7 @@ _MAX_REQUESTS = 5
 
 def tls_context(settings: BackendTls | None) -> ssl.SSLContext | bool:
     """True stands for the system's authorities."""
-    if settings is None:
-        return True
-    context = ssl.create_default_context(cafile=settings.ca)
-    if settings.cert:
-        context.load_cert_chain(settings.cert, settings.key)
-    return context
+    return settings.context() if settings else True
 
 
 class Endpoint:
@@ -58,7 +53,7 @@ class Endpoint:
         }
         if self.url.user or self.url.password:
             login = f"{self.url.user or ''}:{self.url.password or ''}".encode()
-            self._fixed.setdefault("authorization", f"Basic {base64.b64encode(login).decode()}")
+            self._fixed["authorization"] = f"Basic {base64.b64encode(login).decode()}"
         self._relays_credentials = not ("authorization" in self._fixed or settings.oauth)
         self.forwarded_headers = {name.lower() for name in settings.forward_headers} - set(
             map(str.lower, settings.headers)

@@ -115,12 +115,13 @@ class StreamableHttp(Transport):
                 self._receiver.receive(data, pending)
 
     async def _whole_body(self, response: Response, chunk: bytes) -> bytes:
-        chunks, size = [], 0
+        chunks: list[bytes] = []
+        size = 0
         while chunk:
             size += len(chunk)
             if size > self._server.limits.max_response_size:
                 raise sse.TooLarge
-            chunks.append(chunk)
+            sse.gather(chunks, chunk)
             chunk = await response.read()
         return b"".join(chunks)
 

@@ -15,15 +15,18 @@ from aiohttp.connector import Connection
 from aiohttp.http import HttpProcessingError, RawResponseMessage
 from yarl import URL
 
+from gateway.protocol.headers import MAX_HEADER_SIZE
+
 # Below the 5 s of Node and uvicorn, so that a server does not close a connection just as it is reused.
 _KEEP_ALIVE = 4.0
-_MAX_HEADER = 64 * 1024
+_MAX_SPOILED = 100
+_SURELY_READ = 64 * 1024
 
 
 class Response:
     """Its connection returns to the pool by itself at the end of the body. Before that, close it."""
 
-    __slots__ = ("_connection", "content", "headers", "sent_headers", "status", "url")
+    __slots__ = ("_closed", "_connection", "content", "headers", "sent_headers", "status", "url")
 
     def __init__(
         self,
@@ -39,7 +42,18 @@ class Response:
         self.headers = head.headers
         self.content = content
         self._connection = connection
-        content.on_eof(lambda: _give_back(connection, reusable=True))
+        # After a broken chunk, aiohttp closes the connection and leaves the body's reader waiting.
+        self._closed = connection.protocol.closed if connection.protocol and not content.is_eof() else None
+        if self._closed:
+            self._closed.add_done_callback(self.close)
+            self._closed.remove_done_callback(asyncio.Future.exception)
+            self._closed.add_done_callback(asyncio.Future.exception)  # or asyncio would log each reset
+        content.on_eof(self._ended)
+
+    def _ended(self) -> None:
+        if self._closed:
+            self._closed.remove_done_callback(self.close)
+        _give_back(self._connection, reusable=True)
 
     @property
     def content_type(self) -> str:
@@ -52,7 +66,7 @@ class Response:
             piece, _ = await self.content.readchunk()
         return piece
 
-    def close(self) -> None:
+    def close(self, _: object = None) -> None:
         if not self.content.is_eof():
             self.content.set_exception(aiohttp.ClientConnectionError("The response was closed"))
             _give_back(self._connection, reusable=False)
@@ -77,19 +91,25 @@ class Wire:
                 "GET", self._origin, ssl=tls, loop=asyncio.get_running_loop()
             )
         message = _head(method, url, headers, len(body)) + body
-        try:
-            connection = await self._pool.connect(self._target, [], self._timeout)
-        except TimeoutError:
-            raise aiohttp.ConnectionTimeoutError from None
-        try:
+        for _ in range(_MAX_SPOILED):
+            try:
+                connection = await self._pool.connect(self._target, [], self._timeout)
+            except TimeoutError:
+                raise aiohttp.ConnectionTimeoutError from None
             protocol = connection.protocol
+            if protocol and not protocol.should_close:
+                break
+            connection.close()  # it was sent something while idle, which would pass for our response
+        try:
             if protocol is None or protocol.transport is None or protocol.transport.is_closing():
                 raise aiohttp.ServerDisconnectedError
-            protocol.set_response_params(read_until_eof=True, max_field_size=_MAX_HEADER)
+            protocol.set_response_params(read_until_eof=True, max_field_size=MAX_HEADER_SIZE)
             protocol.transport.write(message)
             head, content = await protocol.read()
-            while head.code < 200 and not head.upgrade:  # such as 103 Early Hints
+            while head.code < 200 and head.code != 101:  # such as 103 Early Hints
                 head, content = await protocol.read()
+            if head.code >= 300 and len(body) > _SURELY_READ:
+                protocol.force_close()  # beneath TLS, `_give_back` cannot see what is left unsent
         except BaseException as error:
             _give_back(connection, reusable=False)
             if isinstance(error, HttpProcessingError | aiohttp.EofStream):
@@ -103,7 +123,7 @@ class Wire:
 
 def _head(method: str, url: URL, headers: Mapping[str, str], length: int) -> bytes:
     lines = [f"{method} {url.raw_path_qs} HTTP/1.1", *map(": ".join, headers.items())]
-    if length:
+    if method != "GET":
         lines.append(f"content-length: {length}")
     unbroken = "".join(lines)
     if "\r" in unbroken or "\n" in unbroken or "\0" in unbroken:

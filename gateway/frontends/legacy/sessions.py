@@ -39,18 +39,17 @@ class _Record(msgspec.Struct):
     @classmethod
     def of(cls, session: Session) -> bytes:
         client = session.client
-        return codec.encode(
-            cls(
-                route=session.route,
-                caller=session.identity.key,
-                revision=client.revision.name,
-                client_info=client.info,
-                capabilities=client.capabilities_json,
-                task_support=session.task_support,
-                log_level=session.log_level,
-                subscriptions=list(session.subscriptions),
-            )
+        record = cls(
+            route=session.route,
+            caller=session.identity.key,
+            revision=client.revision.name,
+            client_info=client.info,
+            capabilities=client.capabilities_json,
+            task_support=session.task_support,
+            log_level=session.log_level,
+            subscriptions=list(session.subscriptions),
         )
+        return codec.well_formed(codec.encode(record))
 
     def client(self) -> Client:
         return Client.describe(

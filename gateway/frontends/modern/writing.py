@@ -21,17 +21,18 @@ _CODES_OF_THE_SPECIFICATION = range(-32099, -32019)
 
 
 def response(request: Request, result: Result) -> jsonrpc.Pieces:
+    revision = request.record.client.revision
     if result.kind != "complete" or request.method not in names.CACHEABLE:
-        return jsonrpc.response_in_pieces(request.id, _members(request.method, result))
+        return jsonrpc.response_in_pieces(request.id, _members(request.method, result, revision))
     # Only the age differs each time that a cached result is served, so the rest is encoded once.
-    rest = result.derived("modern", lambda: codec.encode(_members(request.method, result))[1:])
+    rest = result.derived(revision, lambda: codec.encode(_members(request.method, result, revision))[1:])
     ttl_ms = max(math.ceil((result.fresh_until - time.monotonic()) * 1000), 0)
     scope = b"public" if result.public else b"private"
     start = b'{"jsonrpc":"2.0","id":%b,"result":{"ttlMs":%d,"cacheScope":"%b",' % (request.id, ttl_ms, scope)
     return start, rest, b"}"
 
 
-def _members(method: str, result: Result) -> dict[str, Any]:
+def _members(method: str, result: Result, revision: revisions.Revision) -> dict[str, Any]:
     members: dict[str, Any] = {"resultType": result.kind, **result.fields}
     if result.server_info:
         members["_meta"] = {
@@ -44,7 +45,7 @@ def _members(method: str, result: Result) -> dict[str, Any]:
         members["supportedVersions"] = SUPPORTED
         members["capabilities"] = codec.without(codec.fields(members.get("capabilities")) or {}, "tasks")
     elif method == names.LIST_TOOLS:
-        members["tools"] = results.fit_tools(result.fields, revisions.LATEST_MODERN)["tools"]
+        members["tools"] = results.fit_tools(result.fields, revision)["tools"]
     return members
 
 

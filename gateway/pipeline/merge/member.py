@@ -14,6 +14,7 @@ from gateway.protocol.errors import METHOD_NOT_FOUND, RpcError
 from gateway.telemetry import log, metrics
 
 _REMEMBERED_FOR = 3600.0
+_OBJECT = codec.raw("object")
 _reported: TTLCache[Hashable, bool] = TTLCache(10_000, 3600)
 
 
@@ -117,15 +118,17 @@ class Member:
         field, id_field = names.LISTS[method]
         entries = []
         for encoded in codec.items(listed.fields.get(field)) or ():
-            item = codec.fields(encoded) or {}
-            if identifier := codec.text(item.get(id_field)):
-                entries.append((identifier, item, encoded))
-            else:
-                log.warning("merge_item_dropped", backend=self.name, method=method, lacks=id_field)
+            item = {key: value for key, value in (codec.fields(encoded) or {}).items() if value != codec.NULL}
+            identifier = codec.text(item.get(id_field))
+            if lacks := _mend(method, item, identifier) if identifier else id_field:
+                name = identifier[:200] if identifier and id_field == "name" else "unknown"
+                log.warning("merge_item_dropped", backend=self.name, method=method, name=name, lacks=lacks)
+            elif identifier:
+                entries.append((identifier, item))
         if id_field != "name":
-            return Listing({uri: encoded for uri, _, encoded in entries}, {})
+            return Listing({uri: codec.raw(item) for uri, item in entries}, {})
         listing = Listing({}, {})
-        for name, item, _ in sorted(entries, key=lambda entry: entry[0]):
+        for name, item in sorted(entries, key=lambda entry: entry[0]):
             exposed = self._namespace.expose(self.prefix, name)
             if exposed in listing.items or self._namespace.prefix_of(exposed) != self.prefix:
                 report_clash(method, exposed, self.name, self.name)
@@ -133,6 +136,18 @@ class Member:
                 listing.items[exposed] = codec.raw({**item, "name": exposed})
                 listing.own_names[exposed] = name
         return listing
+
+
+def _mend(method: str, item: codec.Fields, identifier: str) -> str | None:
+    """Clients refuse a whole list for one invalid item. Fills in what is missing, or says what is wrong."""
+    item.setdefault("name", codec.raw(identifier))
+    if method == names.LIST_TOOLS:
+        schema = codec.fields(item.get("inputSchema", codec.Raw(b"{}")))
+        if schema is None or codec.text(schema.get("type", _OBJECT)) != "object":
+            return "an inputSchema of the type object"
+        if "type" not in schema:
+            item["inputSchema"] = codec.raw({"type": _OBJECT, **schema})
+    return None
 
 
 def capabilities_of(discovered: Result) -> codec.Fields:

@@ -70,7 +70,11 @@ def _discovery(answers: Answers) -> Fields:
         # Some clients discover only once, and the missing server may bring any of these.
         capabilities = {kind: {"listChanged": True} for kind in ("tools", "prompts", "resources")}
     for offer in offers.values():
-        capabilities = _union(capabilities, offer)
+        # A capability is an object. Clients would refuse the whole merge for one server's `true`.
+        declared = {name: value for name, value in offer.items() if value or value == {}}
+        capabilities = _union(
+            capabilities, {n: v if isinstance(v, dict) else {} for n, v in declared.items()}
+        )
     fields = {"capabilities": codec.raw(capabilities)}
     if instructions := "\n\n".join(_instructions(answers)):
         fields["instructions"] = codec.raw(instructions)
