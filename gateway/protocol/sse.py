@@ -53,11 +53,10 @@ class Lines:
         return lines
 
     def skip(self, prefix: bytes) -> bool:
-        """Drops `prefix` from the unfinished line, if its first chunk begins with it."""
+        """Drops `prefix` from the unfinished line, if its first chunk begins with it. It still counts."""
         if not self._partial or not self._partial[0].startswith(prefix):
             return False
         self._partial[0] = self._partial[0].removeprefix(prefix)
-        self._size -= len(prefix)
         return True
 
 

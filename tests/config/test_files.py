@@ -156,7 +156,7 @@ MISTAKES = [
     (STDIO.replace("server", "localhost:3001/mcp"), 3, "an address, not a program"),
     ('{"mcpServers": {"文档": {"command": "a"}}}'.encode(), 1, "'文档' needs a title"),
     (
-        f"{HTTP}auth: {{api_keys: {{bot: {'k' * 32}}}}}\npolicy: [{{when: {{name: bto}}, tools: {{deny: x}}}}]",
+        f"{HTTP}auth: {{api_keys: {{bot: {'k' * 32}}}}}\npolicy: [{{when: {{name: bto}}, tools: {{}}}}]",
         1,
         "no API key is named 'bto'",
     ),

@@ -1,6 +1,9 @@
+import tracemalloc
+
 from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
+from gateway.protocol import sse
 from tests.protocol import properties
 
 seeded = settings(
@@ -96,3 +99,18 @@ def test_a_header_agrees_with_its_argument_or_is_refused(sent, argument):
 @given(st.binary(), st.integers(-3, 200), any_text | st.sampled_from("AB=+/-_"), st.integers(0, 3))
 def test_only_an_unchanged_sealed_id_opens(data, position, insert, remove):
     properties.only_the_sealed_id_opens(data, position, insert, remove)
+
+
+def test_an_unfinished_line_meets_the_limit_however_it_is_chunked():
+    for cut in range(10):
+        properties.chunking_changes_nothing(b"data: b +", [cut], 0)
+
+
+def test_a_line_in_tiny_chunks_takes_little_more_than_its_size():
+    lines = sse.Lines(2**20)
+    tracemalloc.start()
+    for number in range(20_000):
+        lines.feed(b"%08d" % number)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 2 * len(lines.feed(b"\n")[0])

@@ -43,7 +43,8 @@ class Response:
         self.content = content
         self._connection = connection
         # After a broken chunk, aiohttp closes the connection and leaves the body's reader waiting.
-        self._closed = connection.protocol.closed if connection.protocol and not content.is_eof() else None
+        protocol = connection.protocol
+        self._closed = None if protocol is None or content.is_eof() else protocol.closed
         if self._closed:
             self._closed.add_done_callback(self.close)
             self._closed.remove_done_callback(asyncio.Future.exception)
@@ -97,7 +98,7 @@ class Wire:
             except TimeoutError:
                 raise aiohttp.ConnectionTimeoutError from None
             protocol = connection.protocol
-            if protocol and not protocol.should_close:
+            if protocol is not None and not protocol.should_close:
                 break
             connection.close()  # it was sent something while idle, which would pass for our response
         try:
