@@ -1,7 +1,6 @@
 """A gateway without its ports: frontends, routes and backends, from start to drain."""
 
 import asyncio
-import contextlib
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Self
@@ -31,7 +30,7 @@ if TYPE_CHECKING:
 _SWEEP_INTERVAL = 5.0
 _DRAIN_POLL = 0.02
 _LINGER = 2.0
-"""How long an idle replica waits for a request on an open connection, or for the last poll of a task."""
+"""How long an idle replica or worker waits for a request on an open connection, or for the last poll of a task."""
 
 
 class Core:
@@ -115,25 +114,22 @@ class Core:
         front, in_fleet, last_busy = self.front, bool(self.settings.store), time.monotonic()
         front.takes_new_work, front.keeps_connections = in_fleet, False
         stopping = Stopping("The gateway is stopping")
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(self.settings.drain_timeout):
-                while True:
-                    if in_fleet and front.node.store.up:
-                        await self.dispatcher.legacy.sessions.hand_over(with_tasks=False)
-                        await self.upstreams.stays.sweep(everyone=True)
-                    front.streams.abort_all(stopping, but=PipeStream)
-                    front.forwards.abort_all(stopping, but=ForwardedCall)
-                    await asyncio.sleep(_DRAIN_POLL)
-                    expects_more = in_fleet and (has_connections() or front.tasks)
-                    if front.is_busy:
-                        last_busy = time.monotonic()
-                    elif not expects_more or time.monotonic() - last_busy > _LINGER:
-                        return
-        log.warning("drain_timeout", calls=len(front.calls), parked=len(front.parked))
+        while True:
+            if in_fleet and front.node.store.up:
+                await self.dispatcher.legacy.sessions.hand_over(with_tasks=False)
+                await self.upstreams.stays.sweep(everyone=True)
+            front.streams.abort_all(stopping, but=PipeStream)
+            front.forwards.abort_all(stopping, but=ForwardedCall)
+            await asyncio.sleep(_DRAIN_POLL)
+            expects_more = has_connections() or (in_fleet and front.tasks)
+            if front.is_busy:
+                last_busy = time.monotonic()
+            elif not expects_more or time.monotonic() - last_busy > _LINGER:
+                return
 
     async def __aexit__(self, *_: object) -> None:
         front = self.front
-        front.takes_new_work = False
+        front.takes_new_work = front.takes_forwards = False
         await self._housekeeping.close()
         stopped = Stopping(
             "The gateway stopped before the call ended (drain_timeout); its outcome is unknown"

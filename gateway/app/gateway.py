@@ -96,10 +96,17 @@ class Gateway:
         await asyncio.wait([self._draining])
 
     async def _drain(self) -> None:
-        await asyncio.sleep(self.core.settings.drain_delay)
-        if self.core.settings.store:  # other replicas take the traffic, and forward what is ours
-            self._public.stop_accepting()
-        await self.core.drain(lambda: self._public.has_connections)
+        core = self.core
+        await asyncio.sleep(core.settings.drain_delay)
+        try:
+            async with asyncio.timeout(core.settings.drain_timeout):
+                if not core.settings.store:  # no replica could pass a retry on, so the port stays open
+                    await core.drain()
+                if core.front.node.shared:  # what has reached this process may be for another
+                    self._public.stop_accepting()
+                    await core.drain(lambda: self._public.has_connections)
+        except TimeoutError:
+            log.warning("drain_timeout", calls=len(core.front.calls), parked=len(core.front.parked))
 
     def reload(self) -> None:
         with reloading():

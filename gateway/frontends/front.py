@@ -19,6 +19,10 @@ class Stopping(Unavailable):
     """The gateway is shutting down."""
 
 
+def _too_late() -> Stopping:
+    return Stopping("The gateway is stopping; the request did not run", headers={"Retry-After": "1"})
+
+
 class NotFound(BadRequest):
     """There is no such route or session."""
 
@@ -44,6 +48,7 @@ class Front:
         """Calls that go on without the request that began them."""
         self.background = Tasks()
         self.takes_new_work = True
+        self.takes_forwards = True
         self.keeps_connections = True
 
     def route(self, name: str) -> Route:
@@ -54,7 +59,11 @@ class Front:
 
     def admit_new_work(self) -> None:
         if not self.takes_new_work:
-            raise Stopping("The gateway is stopping; the request did not run", headers={"Retry-After": "1"})
+            raise _too_late()
+
+    def admit_forward(self) -> None:
+        if not self.takes_forwards:
+            raise _too_late()
 
     @property
     def is_busy(self) -> bool:

@@ -122,3 +122,15 @@ async def test_a_session_whose_client_has_half_an_emoji_in_its_name_is_served_by
             "POST", gateway.url, json=first.message("ping"), headers={"Mcp-Session-Id": first.session_id}
         ) as response:
             assert (await response.json())["result"] == {}
+
+
+async def test_a_worker_with_nothing_of_its_own_still_forwards_a_retry_in_a_drain(lab):
+    gateway = await lab.gateway(await lab.server(), workers=2, drain_timeout=25)
+    clients = [await lab.client(gateway.url) for _ in range(8)]  # each keeps a connection to some worker
+    await asyncio.gather(*(client.call("echo") for client in clients))
+    asking = {"name": "ask", "arguments": {}}
+    retry = asking | await clients[0].answers_to((await clients[0].send("tools/call", asking)).result)
+    gateway.signal(signal.SIGTERM)
+    await gateway.wait_log("draining")
+    repeats = await asyncio.gather(*(client.request("tools/call", retry) for client in clients))
+    assert set(map(text_of, repeats)) == {"kit: ?"}

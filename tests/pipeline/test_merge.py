@@ -7,8 +7,9 @@ import uuid
 
 import pytest
 
-from tests.resilience.faults import answer, result
+from tests.resilience.faults import answer
 from tests.support import MODERN, REVISIONS, TASKS, RpcError, catalog, eventually, text_of, text_result
+from tests.support.wire import rpc
 
 BACKENDS = {
     "old": {"revision": "2025-03-26", "page_size": 4},
@@ -364,11 +365,16 @@ async def test_one_server_s_invalid_items_do_not_spoil_the_merge(lab):
         "protocolVersion": "2025-11-25",
         "capabilities": {"tools": True, "resources": {}, "logging": False},
     }
-    answer(sloppy, "initialize", 200, lambda id: result(id, greeting))
+    answer(sloppy, "initialize", 200, lambda id: rpc(id=id, result=greeting))
     answer(sloppy, "notifications/initialized", 202)
-    answer(sloppy, "tools/list", 200, lambda id: result(id, {"tools": tools}))
-    answer(sloppy, "resources/list", 200, lambda id: result(id, {"resources": [{"uri": "test://nameless"}]}))
-    answer(sloppy, "ping", 200, lambda id: result(id, {}))
+    answer(sloppy, "tools/list", 200, lambda id: rpc(id=id, result={"tools": tools}))
+    answer(
+        sloppy,
+        "resources/list",
+        200,
+        lambda id: rpc(id=id, result={"resources": [{"uri": "test://nameless"}]}),
+    )
+    answer(sloppy, "ping", 200, lambda id: rpc(id=id, result={}))
     for revision in BOTH_ERAS:
         client = await lab.client(fleet.gateway.url, revision)  # which checks all against the schemas
         assert isinstance((await client.discover())["capabilities"]["tools"], dict)

@@ -368,6 +368,6 @@ async def test_paging_loses_no_page_and_always_ends(lab, through, paging):
 
 async def test_a_large_reply_is_not_lost_to_an_odd_key(lab, through):
     server, large = await lab.server(), {"content": [{"type": "text", "text": "x" * 300_000}], "\ud83d": 1}
-    answer(server, "tools/call", 200, lambda id: result(id, large))
+    answer(server, "tools/call", 200, lambda id: {"jsonrpc": "2.0", "id": id, "result": large})
     for client in (await through(server), await through.again(LEGACY[2])):
         assert (await client.call("echo")).items() >= large.items()

@@ -92,6 +92,7 @@ class HttpHandler:
         assert front.node.peers
         is_stream = request.method == "GET" or request.headers.get(headers.METHOD) == names.LISTEN
         try:
+            front.admit_forward()
             with (Running if is_stream else ForwardedCall)(front.forwards, visit.identity):
                 return await Forward(front.node.peers, request, body, outlet).to(owner)
         except RpcError as error:
