@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 _SWEEP_INTERVAL = 5.0
 _DRAIN_POLL = 0.02
 _LINGER = 2.0
-"""How long an idle replica or worker waits for a request on an open connection, or for the last poll of a task."""
+"""How long an idle process waits for a request on an open connection, or for the last poll of a task."""
 
 
 class Core:

@@ -129,8 +129,11 @@ async def test_a_worker_with_nothing_of_its_own_still_forwards_a_retry_in_a_drai
     clients = [await lab.client(gateway.url) for _ in range(8)]  # each keeps a connection to some worker
     await asyncio.gather(*(client.call("echo") for client in clients))
     asking = {"name": "ask", "arguments": {}}
-    retry = asking | await clients[0].answers_to((await clients[0].send("tools/call", asking)).result)
+    parked = [(await clients[0].send("tools/call", asking)).result for _ in clients]
     gateway.signal(signal.SIGTERM)
     await gateway.wait_log("draining")
-    repeats = await asyncio.gather(*(client.request("tools/call", retry) for client in clients))
-    assert set(map(text_of, repeats)) == {"kit: ?"}
+    for client, question in zip(clients, parked, strict=True):
+        assert (
+            text_of(await client.request("tools/call", asking | await client.answers_to(question)))
+            == "kit: ?"
+        )

@@ -18,6 +18,7 @@ from tests.support import MODERN, Gateway, peers
 
 RESULTS = peers.ROOT / "results/conformance"
 LATEST_LEGACY = "2025-11-25"
+CORES = asyncio.Semaphore(os.cpu_count())
 
 
 @dataclass
@@ -81,15 +82,15 @@ async def suite(run, *args):
 
 
 async def as_server(run):
-    with peers.typescript_server(run.backend) as backend:
+    async with CORES, contextlib.AsyncExitStack() as stack:
+        backend = stack.enter_context(peers.typescript_server(run.backend))
         gateway = Gateway(run.folder / "gateway.yaml")
         gateway.write_config({"backends": {"fixture": backend}})
-        with (run.folder / "gateway.log").open("w") as log, contextlib.redirect_stdout(log):
-            try:
-                await gateway.start()
-                await suite(run, "--url", gateway.url, "--requirements", run.revision)
-            finally:
-                await gateway.stop()
+        try:
+            await gateway.start()
+            await suite(run, "--url", gateway.url, "--requirements", run.revision)
+        finally:
+            await gateway.stop()
     return {}
 
 
@@ -97,11 +98,10 @@ async def as_client(run):
     """Returns the output of the scenarios whose driver failed, which their checks need not show."""
     driver = ("--command", f"{sys.executable} -m tests.conformance.driver", "--timeout", "90000")
     # `--requirements` would start every scenario at once, each with a gateway, and some are timed.
-    cores = asyncio.Semaphore(os.cpu_count())
     broken = {}
 
     async def drive(scenario):
-        async with cores:
+        async with CORES:
             output = await suite(
                 run, *driver, "--scenario", scenario, "--spec-version", run.revision, "--force"
             )
@@ -135,11 +135,12 @@ async def main(words):
     runs = [run for run in RUNS if all(word in run.name for word in words)]
     if not runs:
         return f"No such run. There are: {', '.join(run.name for run in RUNS)}"
-    verdicts = []
     for run in runs:
         shutil.rmtree(run.folder, ignore_errors=True)
         run.folder.mkdir(parents=True)
-        verdicts.append(report(run, await (as_server if run.backend else as_client)(run)))
+    with (RESULTS / "gateways.log").open("w") as log, contextlib.redirect_stdout(log):
+        broken = await asyncio.gather(*((as_server if run.backend else as_client)(run) for run in runs))
+    verdicts = list(map(report, runs, broken))
     return None if all(verdicts) else f"Conformance failed. The reports are in {RESULTS}"
 
 
