@@ -104,6 +104,16 @@ async def test_a_question_outside_any_call_arrives_on_the_get_stream(fleet, conn
         assert await server.ask(session.push, "roots/list") == {"roots": [{"uri": "file:///kit"}]}
 
 
+async def test_a_question_of_no_known_call_avoids_the_stream_of_a_call_that_may_be_dropped(fleet, connect):
+    server, client = fleet["legacy"], await connect("legacy", NEWEST)
+    calls = [client.start(client.send("tools/call", {"name": "hang"})) for _ in range(2)]
+    await eventually(lambda: server.ledger.runs == ["hang"] * 2)
+    session = server.ledger.requests("tools/call")[0].session
+    assert await session.ask(session.push, "roots/list", {})
+    server.gates[""].set()
+    assert [len((await call).messages) for call in calls] == [1, 1]
+
+
 async def test_a_refusal_by_the_client_reaches_the_server(connect):
     async def refuse(method, params):
         raise RpcError(-1, "User rejected sampling")

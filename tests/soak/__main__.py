@@ -36,7 +36,7 @@ BACKENDS = {
 }
 # Short, so that what clients leave behind expires during the run.
 LIMITS = {"session_idle": "5s", "input_timeout": "5s"}
-BACKEND_SETTINGS = {"session_idle": "2s", "timeout": "10s", "max_sessions": 64}
+BACKEND_SETTINGS = {"session_idle": "2s", "timeout": "10s", "startup_timeout": "10s", "max_sessions": 64}
 PROMISES = ("run twice", "crossed", "answered twice", "not answered", "failed with no fault", "not released")
 
 

@@ -97,7 +97,10 @@ class Session(Sink):
         elif isinstance(event, Ask) and (question := self._questions.put(self, event)):
             id, params = question
             message = jsonrpc.request(id, event.method, results.with_related_task(params, task_id))
-            if not self.send(message, outlet if outlet and outlet.is_open else self._outlet_of_a_call()):
+            if not (outlet and outlet.is_open):
+                # Among several calls it may be another's, whose client need not read this one to its end.
+                outlet = self._outlet_of_a_call() if len(self._running) == 1 else None
+            if not self.send(message, outlet):
                 self._unsent = [
                     (ask, m) for ask, m in [*self._unsent, (event, message)] if not ask.answer.done()
                 ]
