@@ -106,10 +106,10 @@ async def test_a_question_outside_any_call_arrives_on_the_get_stream(fleet, conn
 
 async def test_a_question_of_no_known_call_avoids_the_stream_of_a_call_that_may_be_dropped(fleet, connect):
     server, client = fleet["legacy"], await connect("legacy", NEWEST)
+    session = server.sessions[text_of(await client.call("session"))]
     calls = [client.start(client.send("tools/call", {"name": "hang"})) for _ in range(2)]
-    await eventually(lambda: server.ledger.runs == ["hang"] * 2)
-    session = server.ledger.requests("tools/call")[0].session
-    assert await session.ask(session.push, "roots/list", {})
+    await eventually(lambda: server.ledger.runs.count("hang") == 2 and session.stream)
+    assert await server.ask(session.push, "roots/list")
     server.gates[""].set()
     assert [len((await call).messages) for call in calls] == [1, 1]
 
