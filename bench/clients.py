@@ -94,6 +94,11 @@ class ModernClient(Client):
             headers["Mcp-Name"] = params["name"]
         return await self._http.post(self._url, data=encode(message), headers=headers)
 
+    async def discover(self) -> None:
+        expect(
+            "tools are offered", "tools" in (await self._request("server/discover", {}))["capabilities"], True
+        )
+
     async def park(self) -> tuple[str, Json]:
         """Calls a tool that asks. Returns the argument and the rest of a retry's params."""
         text = f"question {next(_numbers)}"

@@ -22,23 +22,24 @@ JOBS: list[tuple[str, str, int, Work]] = [
 
 
 async def cost(path: str, client_era: str, query: str, work: Work, size: int) -> tuple[float, int]:
-    """A new gateway's least CPU time for the work, and the rise of its memory the first time."""
+    """The least CPU time and rise in memory. Each gateway is new, so that no size finds pages to reuse."""
     async with Lab() as lab:
         backend = await lab.backend()
-        gateway = await lab.gateway({"url": f"{backend.origin}/{path}?{query}={size}"})
         seconds, peaks = [], []
-        for number in range(_ROUNDS):
-            token = f"caller-{number}"  # for whom nothing is cached
-            client: Client = ModernClient(lab.http, gateway.url, token=token)
+        for _ in range(_ROUNDS):
+            gateway = await lab.gateway({"url": f"{backend.origin}/{path}?{query}={size}"})
+            client: Client = ModernClient(lab.http, gateway.url)
             if client_era == "legacy":
-                client = await LegacyClient(lab.http, gateway.url, token=token).connect()
+                client = await LegacyClient(lab.http, gateway.url).connect()
+            await ModernClient(lab.http, gateway.url, token="warm-up").discover()
             gateway.reset_peak_memory()
             cpu, memory = gateway.cpu_seconds(), gateway.memory()
             await work(client, size)
             await asyncio.sleep(0.05)  # freeing it all counts too
             seconds.append(gateway.cpu_seconds() - cpu)
             peaks.append(gateway.memory("VmHWM") - memory)
-        return min(seconds), peaks[0]
+            gateway.kill()
+        return min(seconds), min(peaks)
 
 
 async def main() -> bool:

@@ -1,4 +1,4 @@
-"""Runs a process's event loop, with the collector set for a server."""
+"""Runs a process's event loop, with the collector and the allocator set for a server."""
 
 import gc
 from collections.abc import Coroutine
@@ -10,10 +10,14 @@ T = TypeVar("T")
 
 _NEW_OBJECTS_PER_COLLECTION = 10_000
 """Python's default is less than a few calls hold, so it would search them for cycles all the time."""
+_REUSED_BLOCK = 16 * 2**20
+"""glibc keeps free memory up to twice the largest block it has freed, so one is freed at the start (see
+M_MMAP_THRESHOLD in mallopt(3)). Otherwise fresh pages can double the cost of a large result."""
 
 
 def run(main: Coroutine[Any, Any, T]) -> T:
     gc.freeze()  # what has been imported stays for good, and need never be searched
     gc.set_threshold(_NEW_OBJECTS_PER_COLLECTION)
     gc.enable()
+    bytes(_REUSED_BLOCK)
     return uvloop.run(main)
