@@ -10,6 +10,9 @@ T = TypeVar("T")
 
 _NEW_OBJECTS_PER_COLLECTION = 10_000
 """Python's default is less than a few calls hold, so it would search them for cycles all the time."""
+_COLLECTIONS_PER_OLDER = 1
+"""With the default of 10, what failed calls leave would wait minutes for a full collection. Python still starts
+one only when the old objects have grown by a quarter, so many open streams do not make it costly."""
 _REUSED_BLOCK = 16 * 2**20
 """glibc keeps free memory up to twice the largest block it has freed, so one is freed at the start (see
 M_MMAP_THRESHOLD in mallopt(3)). Otherwise fresh pages can double the cost of a large result."""
@@ -17,7 +20,7 @@ M_MMAP_THRESHOLD in mallopt(3)). Otherwise fresh pages can double the cost of a 
 
 def run(main: Coroutine[Any, Any, T]) -> T:
     gc.freeze()  # what has been imported stays for good, and need never be searched
-    gc.set_threshold(_NEW_OBJECTS_PER_COLLECTION)
+    gc.set_threshold(_NEW_OBJECTS_PER_COLLECTION, _COLLECTIONS_PER_OLDER, _COLLECTIONS_PER_OLDER)
     gc.enable()
     bytes(_REUSED_BLOCK)
     return uvloop.run(main)
