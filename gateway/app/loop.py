@@ -11,8 +11,8 @@ T = TypeVar("T")
 _NEW_OBJECTS_PER_COLLECTION = 10_000
 """Python's default is less than a few calls hold, so it would search them for cycles all the time."""
 _COLLECTIONS_PER_OLDER = 1
-"""With the default of 10, what failed calls leave would wait minutes for a full collection. Python still starts
-one only when the old objects have grown by a quarter, so many open streams do not make it costly."""
+"""With the default of 10, what failed calls leave would wait minutes for a full collection. Python still
+starts one only when the old objects have grown by a quarter, so many open streams do not make it costly."""
 _REUSED_BLOCK = 16 * 2**20
 """glibc keeps free memory up to twice the largest block it has freed, so one is freed at the start (see
 M_MMAP_THRESHOLD in mallopt(3)). Otherwise fresh pages can double the cost of a large result."""

@@ -157,6 +157,6 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=1)
     LOG.parent.mkdir(exist_ok=True)
     arguments = parser.parse_args()
-    warnings.filterwarnings("ignore", "coroutine 'Server\\._")  # of a server stopped just then
+    warnings.filterwarnings("ignore", "coroutine .* was never awaited")  # by a server stopped just then
     with LOG.open("w") as log, contextlib.redirect_stdout(log):  # the kit prints the gateway's log
         sys.exit(uvloop.run(main(arguments.calls, arguments.seed)))
