@@ -22,5 +22,5 @@ def run(main: Coroutine[Any, Any, T]) -> T:
     gc.freeze()  # what has been imported stays for good, and need never be searched
     gc.set_threshold(_NEW_OBJECTS_PER_COLLECTION, _COLLECTIONS_PER_OLDER, _COLLECTIONS_PER_OLDER)
     gc.enable()
-    bytes(_REUSED_BLOCK)
+    bytes(_REUSED_BLOCK)  # made only to be freed
     return uvloop.run(main)

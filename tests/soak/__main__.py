@@ -157,6 +157,7 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=1)
     LOG.parent.mkdir(exist_ok=True)
     arguments = parser.parse_args()
-    warnings.filterwarnings("ignore", "coroutine .* was never awaited")  # by a server stopped just then
+    # A scripted server that is stopped drops the handlers that it has not yet started.
+    warnings.filterwarnings("ignore", r"coroutine '(Server\._|list_tools')")
     with LOG.open("w") as log, contextlib.redirect_stdout(log):  # the kit prints the gateway's log
         sys.exit(uvloop.run(main(arguments.calls, arguments.seed)))
